@@ -9,6 +9,8 @@
 #define STRING_MIN (512 * KIB)
 #define UNCACHED_MIN (16 * MIB) /* It would only push everything else out of the caches. */
 
+#define WALK_STEP_MIN (16 * KIB) /* A shorter copy does not make up for the wait at the end of an uncached one. */
+
 #define with_avx __attribute__((target("avx2")))
 
 static with_avx always_inline_ void copy_vector(char *to, const char *from)
@@ -62,12 +64,28 @@ static with_avx void pack_uncached(char *to, const char *from, size_t stride, si
 			 hazard. */
 }
 
+/*
+ * Whether this thread is walking through more memory than the caches hold, each copy carrying on from the last. One
+ * jump, as back to the start, does not end a long walk; two do.
+ */
+static bool walks_far(const char *to, size_t length)
+{
+	static _Thread_local struct {
+		uintptr_t end;
+		size_t length;
+	} walk;
+	bool carries_on = (uintptr_t)to - walk.end <= length;
+	walk.length = MIN((carries_on ? walk.length : walk.length / 2) + length, 2 * UNCACHED_MIN);
+	walk.end = (uintptr_t)to + length;
+	return length >= UNCACHED_MIN || (carries_on && walk.length >= UNCACHED_MIN);
+}
+
 void copy_large(void *to, const void *from, size_t length)
 {
 	bool avx = __builtin_cpu_supports("avx2");
 	if (avx && length <= FORWARD_MAX)
 		copy_forward(to, from, length);
-	else if (avx && length >= UNCACHED_MIN)
+	else if (avx && length >= WALK_STEP_MIN && walks_far(to, length))
 		pack_uncached(to, from, 0, length, 1);
 	/* A string move writes whole lines without reading them first, but some processors crawl at such a distance. */
 	else if (length >= STRING_MIN && ((uintptr_t)to - (uintptr_t)from - 1) % (4 * KIB) >= CACHE_LINE - 1)
