@@ -150,7 +150,7 @@ static int assemble(p2prma_context *context, const char *options)
 		return status;
 	fill_in_contact(host);
 	/* Free now. Once there is a second thread it takes milliseconds, and is left to the first connection. */
-	if (host->paths[PATH_SHM] && __libc_single_threaded)
+	if (__libc_single_threaded)
 		hazards_enable();
 	return loop_start(&host->loop, &store->header->polling, store->shareable ? &store->header->life : NULL);
 }

@@ -35,6 +35,7 @@ sources = files(
   'memory/store.c',
   'origin/dial.c',
   'origin/direct.c',
+  'origin/express.c',
   'origin/issue.c',
   'origin/link.c',
   'origin/loan.c',

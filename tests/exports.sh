@@ -3,7 +3,7 @@
 # exports.sh HEADER LIBRARY: the library exports the header's functions and nothing else.
 set -euo pipefail
 
-declared=$(sed -nE 's/^[a-z].*[ *](p2prma_[a-z_]+)\(.*/\1/p' "$1" | sort)
+declared=$(sed -nE 's/^[a-z].*[ *](p2prma_[a-z_]+)\(.*/\1/p' "$1" | sort -u)
 # Type A is a version node's own name.
 exported=$(nm --dynamic --defined-only "$2" | awk '$2 != "A" { sub(/@.*/, "", $3); print $3 }' | sort)
 [[ -n $declared ]]

@@ -4,7 +4,7 @@
 
 #include "base/common.h"
 
-#define COPY_INLINE_MAX 32
+#define COPY_INLINE_MAX 64
 
 /* More than COPY_INLINE_MAX bytes, which do not overlap. */
 void copy_large(void *to, const void *from, size_t length);
@@ -15,11 +15,8 @@ void pack_past_caches(char *to, const char *from, size_t stride, size_t width, s
 /* Covers unit..2*unit bytes with two moves that may overlap. */
 static always_inline_ void copy_ends(char *to, const char *from, size_t length, size_t unit)
 {
-	char head[16], tail[16];
-	memcpy(head, from, unit);
-	memcpy(tail, from + length - unit, unit);
-	memcpy(to, head, unit);
-	memcpy(to + length - unit, tail, unit);
+	memcpy(to, from, unit);
+	memcpy(to + length - unit, from + length - unit, unit);
 }
 
 /* At most COPY_INLINE_MAX bytes, with no call, so that its caller may be a leaf. */
@@ -27,6 +24,8 @@ static always_inline_ void copy_small(void *to, const void *from, size_t length)
 {
 	if (likely(length - 8 <= 8))
 		copy_ends(to, from, length, 8);
+	else if (length > 32)
+		copy_ends(to, from, length, 32);
 	else if (length > 16)
 		copy_ends(to, from, length, 16);
 	else if (length >= 4)

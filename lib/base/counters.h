@@ -39,6 +39,11 @@ static inline void traffic_add(struct traffic *traffic, uint64_t operations, uin
 	count_add(&traffic->bytes, bytes);
 }
 
+static inline void traffic_merge(struct traffic *sum, const struct traffic *part)
+{
+	traffic_add(sum, load_relaxed(&part->operations), load_relaxed(&part->bytes));
+}
+
 static inline void count_event(struct counters *counters, enum event event, uint64_t amount)
 {
 	count_add(&counters->events[event], amount);

@@ -36,22 +36,24 @@ enum {
 };
 
 #define AIM_SIZE (2 * sizeof(uint64_t))
-#define SHORT_OFFSET_LIMIT ((uint64_t)1 << 48)
+#define SHORT_WIDTH_BITS 14
+#define SHORT_WIDTH_MAX ((size_t)1 << SHORT_WIDTH_BITS)
+#define SHORT_OFFSET_LIMIT ((uint64_t)1 << (56 - SHORT_WIDTH_BITS))
 
-/* One word for a plain put or get of 1 to 256 bytes, since on shm a run of them costs by the cache line. */
-static inline uint64_t short_request(bool put, size_t offset, size_t width)
+/* One word for a contiguous put or get, since on shm a run of them costs by the cache line. */
+static inline uint64_t short_request(unsigned action, size_t offset, size_t width)
 {
-	return (put ? ACTION_SHORT_PUT : ACTION_SHORT_GET) | (width - 1) << 8 | offset << 16;
+	return (((offset << SHORT_WIDTH_BITS) + width - 1) << 8) + action;
 }
 
 static inline size_t short_width(uint64_t word)
 {
-	return (word >> 8 & 0xff) + 1;
+	return (word >> 8) % SHORT_WIDTH_MAX + 1;
 }
 
 static inline size_t short_offset(uint64_t word)
 {
-	return word >> 16;
+	return word >> (8 + SHORT_WIDTH_BITS);
 }
 
 enum request_flags {

@@ -29,7 +29,7 @@ static always_inline_ bool visit_begin(p2prma_queue *queue, const p2prma_remote 
 static always_inline_ int visit_end(p2prma_queue *queue, const struct visit *visit, size_t length, bool undrained)
 {
 	direct_leave(visit->hazard);
-	traffic_add(&queue->lane_traffic[undrained], 1, length);
+	traffic_add(undrained ? &queue->lane_stores : &queue->lane_fetches, 1, length);
 	return 0;
 }
 

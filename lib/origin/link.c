@@ -79,6 +79,7 @@ static bool go_on_dialing(struct link *link)
 	channel->move_failed = link_move_failed;
 	link->hazard = peer_accept_grant(link->peer, &channel->grant);
 	link->owner_polling = link->hazard ? &link->peer->header->polling : NULL;
+	link->may_park = link->hazard || hazards_enable();
 	link->same_pids = channel->grant.same_pids;
 	count_event(&link->queue->counters, CONNECTIONS_MADE, 1);
 	return true;
@@ -136,7 +137,7 @@ static bool try_enter(p2prma_queue *queue, bool needed)
 {
 	if (!needed || !queue_unpark(queue))
 		return !lock_is_held(&queue->lock) && lock_try(&queue->lock);
-	barrier_in_process(); /* Pairs with the compiler barrier in express. */
+	barrier_in_process(); /* Pairs with the compiler barrier in step_inside. */
 	while (load_acquire(&queue->inside))
 		sched_yield();
 	return true;

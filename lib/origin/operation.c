@@ -90,7 +90,7 @@ static void link_forgive(struct link *link)
 void operation_fail(struct link *link, struct operation *operation, int status)
 {
 	p2prma_queue *queue = link->queue;
-	if (operation->status && !operation->is_run) {
+	if (operation->status && operation->kind == RECORD_SINGLE) {
 		/* Its moves and its signal may each fail, but it is reported once. */
 		if (link->failures == link->failures_reported)
 			link_forgive(link);

@@ -53,7 +53,7 @@ bool queue_wait(p2prma_queue *queue, bool (*done)(p2prma_queue *queue, void *arg
 static always_inline_ bool is_settled(const p2prma_queue *queue)
 {
 	atomic_thread_fence(memory_order_acquire); /* For mapped gets; pairs with the fence in drain_stores. */
-	return *(const uint64_t *)&queue->lane_traffic[1].operations == queue->settled_at;
+	return *(const uint64_t *)&queue->lane_stores.operations == queue->settled_at;
 }
 
 /* A direct store may still be in this core's buffer, where a later load would overtake it. Returns whether that was
@@ -63,7 +63,7 @@ static bool drain_stores(p2prma_queue *queue)
 	atomic_thread_fence(memory_order_seq_cst); /* Pairs with this same fence in other origins. */
 	if (queue->settled_at == UINT64_MAX)
 		return false;
-	queue->settled_at = load_relaxed(&queue->lane_traffic[1].operations);
+	queue->settled_at = load_relaxed(&queue->lane_stores.operations);
 	return true;
 }
 
@@ -77,7 +77,7 @@ int p2prma_fence(p2prma_queue *queue)
 	queue_lock(queue);
 	struct link *link;
 	TAILQ_FOREACH(link, &queue->busy, in_busy) {
-		if (link->fence == link->appended && !link->last->is_run)
+		if (link->fence == link->appended && link->last->kind == RECORD_SINGLE)
 			continue;
 		link->push_due = true;
 		/* On tcp everything is served, and so in order already. */
@@ -98,7 +98,7 @@ static bool is_idle(p2prma_queue *queue, void *status)
 	if (!TAILQ_EMPTY(&queue->busy))
 		return false;
 	*(int *)status = queue_report(queue);
-	queue->settled_at = load_relaxed(&queue->lane_traffic[1].operations);
+	queue->settled_at = load_relaxed(&queue->lane_stores.operations);
 	return true;
 }
 
@@ -255,9 +255,8 @@ int p2prma_queue_open(p2prma_context *context, p2prma_queue **opened)
 void queue_add_counters(const p2prma_queue *queue, struct counters *sum)
 {
 	counters_merge(sum, &queue->counters);
-	for (const struct traffic *traffic = queue->lane_traffic; traffic < queue->lane_traffic + 2; traffic++)
-		traffic_add(&sum->traffic[PATH_SHM][ROUTE_MAPPED], load_relaxed(&traffic->operations),
-			    load_relaxed(&traffic->bytes));
+	traffic_merge(&sum->traffic[PATH_SHM][ROUTE_MAPPED], &queue->lane_stores);
+	traffic_merge(&sum->traffic[PATH_SHM][ROUTE_MAPPED], &queue->lane_fetches);
 }
 
 int p2prma_queue_close(p2prma_queue *queue)
@@ -293,5 +292,6 @@ void queue_make_inert(p2prma_queue *queue)
 {
 	memset(queue->lanes, 0, MIN(queue->link_count, LANES) * sizeof(*queue->lanes));
 	queue->link_count = 0;
+	store_relaxed(&queue->parked, false);
 	queue_unsettle(queue);
 }

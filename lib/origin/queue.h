@@ -17,13 +17,20 @@ struct kept {
 	char local[P2PRMA_COPY_MAX], expected[P2PRMA_COPY_MAX], notice[P2PRMA_NOTICE_MAX];
 };
 
-/* One operation or, if `is_run`, any number of small ones that need nothing but an acknowledgement. */
+#define RUN_GETS_MAX 32
+
+enum record_kind {
+	RECORD_SINGLE,
+	RECORD_RUN, /* Any number of short operations that need nothing but an acknowledgement. */
+	RECORD_GETS /* Short served gets of one width, a request each. The tile has a row for each. */
+};
+
+/* One operation, or a run of short ones. */
 struct operation {
 	struct operation *next;
 	void *cookie;
 	int status;
-	bool is_run;
-	bool is_small_get; /* Contiguous, served, and in one request. */
+	enum record_kind kind : 8;
 	enum route route : 8;
 	/* Its requests and moves end before these, which are 0 if it has none. */
 	uint64_t end_request, end_move;
@@ -31,17 +38,23 @@ struct operation {
 	size_t received;
 	struct tile tile;
 
-	/* Needed only until it is issued. */
-	p2prma_remote *remote;
-	size_t offset, extent;
-	bool begun, signals;
-	uint16_t notice_length;
-	uint64_t signal_add;
-	const void *notice;
-	size_t issued, streaming; /* Bytes so far, and those that the current request still owes. */
-	uint64_t after;		  /* A fence: this many of the link's records must retire before it goes direct. */
-	uint64_t failures_known;  /* If the link has had more, its signal and notice are cancelled. */
-	struct kept *kept;
+	union {
+		char *destinations[RUN_GETS_MAX];
+		/* Needed only until it is issued. */
+		struct {
+			p2prma_remote *remote;
+			size_t offset, extent;
+			bool begun, signals;
+			uint16_t notice_length;
+			uint64_t signal_add;
+			const void *notice;
+			size_t issued, streaming; /* Bytes so far, and those that the current request still owes. */
+			uint64_t
+				after; /* A fence: this many of the link's records must retire before it goes direct. */
+			uint64_t failures_known; /* If the link has had more, its signal and notice are cancelled. */
+			struct kept *kept;
+		};
+	};
 };
 
 struct link {
@@ -50,7 +63,8 @@ struct link {
 	struct peer *peer;
 	struct channel *channel; /* NULL unless connected. */
 	enum path_id path;
-	bool express; /* Connected, with nothing unissued and no fence in force. */
+	bool express;  /* Connected, with nothing unissued and no fence in force. */
+	bool may_park; /* The queue's lock, which takes a barrier that the kernel may deny. */
 	bool dialing, push_due, forgive_due;
 	bool push_soon;	   /* More may follow, but if the user goes away the loop must send what there is. */
 	bool awaited;	   /* By p2prma_remote_connect. */
@@ -106,19 +120,30 @@ struct failure {
 	char text[ERROR_TEXT_SIZE];
 };
 
+/* Where the next short operation goes, if it is like the last. It holds only while the queue's lock stays parked. */
+struct run {
+	uint64_t name; /* Its remote's serial, plus its run_kind. */
+	size_t small_reach;
+	struct link *link;
+	struct channel *channel;
+	struct operation *record;
+	struct traffic *traffic;
+};
+
 struct p2prma_queue {
 	/* The user's own. */
+	uint64_t settled_at; /* A flush has nothing to do while there have been just so many lane stores. */
+	struct traffic lane_stores, lane_fetches;
 	struct link **links; /* By peer number. */
 	uint32_t link_count;
 	struct lock lock;
 	/*
-	 * Between small operations on shm the user leaves the lock held, since taking it would wait for the last one's
+	 * Between short operations the user leaves the lock held, since taking it would wait for the last one's
 	 * stores to the ring. Whoever clears `parked` has the lock, once the user is not `inside`.
 	 */
 	atomic_bool parked, inside;
-	struct traffic lane_traffic[2]; /* Of fetches, and of stores. */
-	uint64_t settled_at;		/* A flush has nothing to do while there have been just so many stores. */
-	_Atomic uint64_t waits;		/* Flushes and polls. */
+	_Atomic uint64_t waits; /* Flushes and polls. */
+	struct run run;
 
 	struct origin *origin;
 	struct operation *spare_operations;
@@ -144,6 +169,9 @@ struct p2prma_queue {
 	/* An open lane holds its link's hazard. Only the queue's user opens one; anyone with the lock closes it. */
 	_Atomic uint64_t *_Atomic lanes[LANES][LANE_KINDS];
 };
+
+_Static_assert(offsetof(p2prma_queue, settled_at) == 0 && offsetof(p2prma_queue, lane_stores.operations) == 8,
+	       "programs compare these two, in the p2prma_flush of p2prma.h");
 
 static inline bool queue_unpark(p2prma_queue *queue)
 {
@@ -282,3 +310,6 @@ void queue_add_counters(const p2prma_queue *queue, struct counters *sum);
 
 /* submit.c. The general way in, which waits for room. */
 int queue_post(p2prma_queue *queue, const p2prma_op *op, bool signals);
+/* The same for a contiguous put or get. `signal_add` may be NULL. */
+int queue_post_transfer(p2prma_queue *queue, p2prma_remote *remote, size_t offset, void *local, size_t length, bool put,
+			const uint64_t *signal_add);

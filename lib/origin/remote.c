@@ -221,7 +221,7 @@ static void map_shared_pages(p2prma_remote *remote, const struct segment *segmen
 		size_t reach = remote->flags & (stores ? P2PRMA_WRITE : P2PRMA_READ) ? end - start : 0;
 		/* These pair with the loads in reaches and reaches_small. */
 		store_release(&remote->reach[stores], reach);
-		store_release(&remote->small_reach[stores], MAX(reach, COPY_INLINE_MAX) - COPY_INLINE_MAX);
+		store_release(&remote->small_reach[stores], small_reach(reach));
 	}
 }
 
@@ -285,6 +285,7 @@ void remote_attach_now(p2prma_remote *remote)
 
 int p2prma_remote_import(p2prma_context *context, const p2prma_handle *handle, p2prma_remote **imported)
 {
+	static _Atomic uint64_t next_serial;
 	struct handle fields;
 	int status = check_call(context && handle && imported, &context->host) ?: handle_decode(handle, &fields);
 	if (status)
@@ -306,6 +307,7 @@ int p2prma_remote_import(p2prma_context *context, const p2prma_handle *handle, p
 				   .slot = fields.slot,
 				   .rkey = fields.rkey},
 			.length = fields.length,
+			.serial = atomic_fetch_add_explicit(&next_serial, 4, memory_order_relaxed),
 			.holders = 1,
 		};
 		LIST_INSERT_HEAD(&origin->remotes, remote, in_origin);

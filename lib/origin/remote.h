@@ -66,6 +66,7 @@ struct p2prma_remote {
 	const _Atomic uint32_t *life;
 	struct target target;
 	size_t length;
+	uint64_t serial; /* A multiple of four that no other import in this process has had. */
 
 	_Atomic enum attachment attachment;
 	size_t mapped_length;
@@ -78,6 +79,12 @@ struct p2prma_remote {
 	atomic_uint holders; /* The caller, and operations that are yet to be issued. */
 	LIST_ENTRY(p2prma_remote) in_origin;
 };
+
+/* A small transfer that starts before this needs no other check of its range. */
+static inline size_t small_reach(size_t reach)
+{
+	return MAX(reach, COPY_INLINE_MAX - 1) - (COPY_INLINE_MAX - 1);
+}
 
 void origin_open(struct origin *origin, struct host *host);
 /* After its queues. */

@@ -16,6 +16,10 @@ static always_inline_ char *destination(const struct operation *operation, size_
 {
 	const struct tile *tile = &operation->tile;
 	size_t done = operation->received;
+	if (operation->kind == RECORD_GETS) {
+		*room = tile->width - done % tile->width;
+		return operation->destinations[done / tile->width] + done % tile->width;
+	}
 	if (!tile->previous)
 		return tile_local_run(tile, done, room);
 	*room = tile_bytes(tile) - done;
@@ -69,11 +73,26 @@ static always_inline_ ssize_t receive_data(struct link *link)
 	return got;
 }
 
-static bool expects(const struct operation *operation, size_t length)
+/* Which of a RECORD_GETS a request is. */
+static size_t row_of(const struct operation *operation, uint64_t number)
+{
+	return number - (operation->end_request - operation->tile.rows);
+}
+
+static bool prepare_for_data(struct operation *operation, uint64_t number, size_t length)
 {
 	const struct tile *tile = &operation->tile;
-	return !operation->is_run && (tile->action == P2PRMA_GET || tile->previous) &&
+	if (operation->kind == RECORD_GETS) {
+		operation->received = row_of(operation, number) * tile->width;
+		return row_of(operation, number) < tile->rows && length == tile->width;
+	}
+	return operation->kind == RECORD_SINGLE && (tile->action == P2PRMA_GET || tile->previous) &&
 	       length <= tile_bytes(tile) - operation->received;
+}
+
+static uint64_t full_number(const struct link *link, uint32_t low_half)
+{
+	return link->acknowledged + (uint32_t)(low_half - link->acknowledged);
 }
 
 /* `cursor` is no later than the operation that the reply is about. */
@@ -85,14 +104,14 @@ static always_inline_ int take_reply(struct link *link, struct reply reply, stru
 		link->credits += (unsigned)value;
 		return 0;
 	}
-	uint64_t number = link->acknowledged + (uint32_t)(reply.request - link->acknowledged);
+	uint64_t number = full_number(link, reply.request);
 	if (number + (kind != REPLY_DONE) > link->requests)
 		return protocol_fault("a reply to no request");
 	link->acknowledged = number + (kind == REPLY_FAILED);
 	if (kind == REPLY_DONE)
 		return 0;
 	struct operation *operation = *cursor = find_request(*cursor, number);
-	if (operation && kind == REPLY_DATA && expects(operation, value)) {
+	if (operation && kind == REPLY_DATA && prepare_for_data(operation, number, value)) {
 		link->receiving = operation;
 		link->receive_left = value;
 	} else if (operation && kind == REPLY_FAILED && value && value < REFUSAL_COUNT) {
@@ -103,29 +122,28 @@ static always_inline_ int take_reply(struct link *link, struct reply reply, stru
 	return 0;
 }
 
-/* Takes the replies at the front that each hold all of the next small get, and returns their size. */
-static size_t receive_plain(struct link *link, struct operation **cursor)
+/* Takes the replies at the front that each hold all of a short get, for one record, and returns their size. */
+static size_t receive_gets(struct link *link, struct reply reply, struct operation **cursor)
 {
+	uint64_t first = full_number(link, reply.request), number = first;
+	struct operation *operation = (reply.kind_and_value & 3) == REPLY_DATA ? find_request(*cursor, first) : NULL;
+	if (!operation || operation->kind != RECORD_GETS)
+		return 0;
 	struct channel *channel = link->channel;
 	const char *in = channel->in, *in_end = channel->in_end;
-	struct operation *operation = *cursor;
-	for (; operation && (size_t)(in_end - in) > sizeof(struct reply); operation = operation->next) {
-		size_t length = operation->tile.width;
-		if (operation->is_small_get && operation->received) /* The last reply's, which may yet fail. */
-			continue;
-		if (!operation->is_small_get ||
-		    *(const wire_word *)in != reply_word(REPLY_DATA, length, operation->end_request - 1) ||
-		    (size_t)(in_end - in) < sizeof(struct reply) + length)
+	size_t width = operation->tile.width, size = sizeof(reply) + width, rows = operation->tile.rows;
+	for (size_t row = row_of(operation, first); row < rows && (size_t)(in_end - in) >= size; row++, number++) {
+		if (*(const wire_word *)in != reply_word(REPLY_DATA, width, number))
 			break;
-		copy_bytes(operation->tile.local, in + sizeof(struct reply), length);
-		operation->received = length;
-		*cursor = operation;
-		link->acknowledged = MAX(link->acknowledged, operation->end_request - 1);
-		in += sizeof(struct reply) + length;
+		copy_bytes(operation->destinations[row], in + sizeof(reply), width);
+		in += size;
 	}
-	size_t taken = (size_t)(in - channel->in);
+	if (number == first)
+		return 0;
+	*cursor = operation;
+	link->acknowledged = number - 1; /* The last may yet fail. */
 	channel->in = in;
-	return taken;
+	return (number - first) * size;
 }
 
 int link_receive(struct link *link)
@@ -143,9 +161,9 @@ int link_receive(struct link *link)
 								      : channel->ops->receive(channel, sizeof(reply));
 		if (got)
 			break;
-		if ((got = (ssize_t)receive_plain(link, &cursor)))
-			continue;
 		memcpy(&reply, channel->in, sizeof(reply));
+		if ((got = (ssize_t)receive_gets(link, reply, &cursor)))
+			continue;
 		channel->in += sizeof(reply);
 		got = take_reply(link, reply, &cursor) ?: (int)sizeof(reply);
 	} while (got > 0 && (budget -= got) > 0 && (channel_input(channel) || link->receive_left));
@@ -158,7 +176,7 @@ bool link_move_failed(struct channel *channel, uint64_t move)
 	struct operation *operation = link->first;
 	while (operation && operation->end_move <= move)
 		operation = operation->next;
-	if (!operation || (operation->status && !operation->is_run))
+	if (!operation || (operation->status && operation->kind == RECORD_SINGLE))
 		return false;
 	operation_fail(link, operation, refusal_fault(REFUSED_STALE));
 	return !operation->cookie;

@@ -108,7 +108,8 @@ static int describe(p2prma_queue *queue, const p2prma_op *op, bool signals, stru
 		return fail(EINVAL, "the remote and the queue belong to different contexts");
 	operation->cookie = op->cookie;
 	operation->status = 0;
-	operation->is_run = operation->is_small_get = operation->begun = false;
+	operation->kind = RECORD_SINGLE;
+	operation->begun = false;
 	operation->end_request = operation->end_move = 0;
 	operation->received = operation->issued = operation->streaming = 0;
 	operation->tile.action = (uint8_t)op->action;
@@ -274,6 +275,20 @@ int queue_post(p2prma_queue *queue, const p2prma_op *op, bool signals)
 			return status;
 		queue_wait(queue, has_room, op->remote, -1);
 	}
+}
+
+int queue_post_transfer(p2prma_queue *queue, p2prma_remote *remote, size_t offset, void *local, size_t length, bool put,
+			const uint64_t *signal_add)
+{
+	p2prma_op op = {
+		.action = put ? P2PRMA_PUT : P2PRMA_GET,
+		.remote = remote,
+		.offset = offset,
+		.count = length,
+		.local = local,
+		.signal_add = signal_add ? *signal_add : 0,
+	};
+	return queue_post(queue, &op, signal_add);
 }
 
 int p2prma_submit(p2prma_queue *queue, const p2prma_op *ops, size_t count)

@@ -388,7 +388,7 @@ static int serve_short(struct session *session)
 		} else if ((uint8_t)word == ACTION_SHORT_GET && likely(offset + width <= readable) &&
 			   likely((size_t)(out_end - out) >= sizeof(struct reply) + width)) {
 			reply_write(out, REPLY_DATA, width, next);
-			copy_bytes(out + sizeof(struct reply), address + offset, width);
+			channel_pack(channel, out + sizeof(struct reply), address + offset, 0, width, 1);
 			out += sizeof(struct reply) + width;
 			in = data;
 		} else {

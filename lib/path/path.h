@@ -77,6 +77,7 @@ struct channel {
 
 	/* Moves are numbered in order, with gaps. A move is done once it is visible at the owner, or has failed. */
 	uint64_t moves_posted, moves_done;
+	unsigned small_writes; /* How many write_small may follow the last move, with no other call between. */
 	/* At the origin: a move's region was gone. Returns whether that cancels later signals. */
 	bool (*move_failed)(struct channel *channel, uint64_t move);
 	/* How many have cancelled so far or, at the owner, did so before the bytes at `in` were sent. */
@@ -132,6 +133,9 @@ struct path_ops {
 	/* Optional from here. Takes some of a contiguous put or get, and returns how much. */
 	size_t (*move)(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
 		       bool get);
+	/* A put of 1 to COPY_INLINE_MAX bytes, which the caller has counted in `moves_posted`. It reaps nothing. */
+	void (*write_small)(struct channel *channel, const struct target *target, size_t offset, const char *source,
+			    size_t length);
 	/* Sees to it that `moves_done` catches up, after the next send. False: not now. */
 	bool (*confirm)(struct channel *channel);
 	/* Notes a region, so that moves use it in place. NULL if out of memory. */
@@ -166,14 +170,20 @@ static always_inline_ void channel_append(struct channel *channel, const void *b
 	channel->out += length;
 }
 
-/* Packs rows into reserved room. */
+/* Packs rows into reserved room, at `to`. */
+static always_inline_ void channel_pack(const struct channel *channel, char *to, const char *from, size_t stride,
+					size_t width, size_t rows)
+{
+	if (width > COPY_INLINE_MAX && width * rows >= PAST_CACHES_MIN && channel->past_caches)
+		pack_past_caches(to, from, stride, width, rows);
+	else
+		copy_rows(to, width, from, stride, width, rows);
+}
+
 static inline void channel_append_rows(struct channel *channel, const char *from, size_t stride, size_t width,
 				       size_t rows)
 {
-	if (channel->past_caches && width * rows >= PAST_CACHES_MIN && width >= CACHE_LINE)
-		pack_past_caches(channel->out, from, stride, width, rows);
-	else
-		copy_rows(channel->out, width, from, stride, width, rows);
+	channel_pack(channel, channel->out, from, stride, width, rows);
 	channel->out += width * rows;
 }
 

@@ -81,7 +81,7 @@ static size_t add_short(uint8_t *data, size_t size, size_t max_size, unsigned se
 	size_t offset = draw(&seed, 2) ? 0 : LENGTH - width + draw(&seed, 2);
 	bool put = draw(&seed, 2);
 	uint64_t words[] = {ACTION_AIM | (uint64_t)draw(&seed, REGIONS + 1) << 32, KEY,
-			    short_request(put, offset, width)};
+			    short_request(put ? ACTION_SHORT_PUT : ACTION_SHORT_GET, offset, width)};
 	size_t end = sizeof(words) + (put ? width : 0);
 	if (end > max_size - size)
 		return size;

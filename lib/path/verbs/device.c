@@ -161,6 +161,7 @@ const struct path_ops verbs_ops = {
 	.drained = verbs_drained,
 	.linger = verbs_linger,
 	.move = verbs_move,
+	.write_small = verbs_write_small,
 	.confirm = verbs_confirm,
 	.pin_open = verbs_pin_open,
 	.pin_expose = verbs_pin_expose,

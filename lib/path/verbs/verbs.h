@@ -71,6 +71,7 @@ struct work {
 	uint64_t key;	   /* Of a move's region; 0 for other work. */
 	char *destination; /* Of a READ that lands in the bounce ring. */
 	struct pin *pin;
+	char embedded[COPY_INLINE_MAX]; /* The source of a small WRITE that goes inline. */
 };
 
 enum verbs_state {
@@ -163,6 +164,8 @@ void work_reap(struct verbs_channel *verbs);
 void work_abandon(struct verbs_channel *verbs);
 size_t verbs_move(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
 		  bool get);
+void verbs_write_small(struct channel *channel, const struct target *target, size_t offset, const char *source,
+		       size_t length);
 bool verbs_confirm(struct channel *channel);
 
 /* stream.c */

@@ -116,16 +116,11 @@ bool work_room(struct verbs_channel *verbs, unsigned count, size_t bounce_bytes)
 	return has_room(verbs, count, bounce_bytes);
 }
 
-static always_inline_ char *bounce(struct verbs_channel *verbs, size_t length)
+char *work_bounce(struct verbs_channel *verbs, size_t length)
 {
 	char *bytes = ring_at(&verbs->bounce, verbs->bounce.head);
 	verbs->bounce.head += align_up(length, 8);
 	return bytes;
-}
-
-char *work_bounce(struct verbs_channel *verbs, size_t length)
-{
-	return bounce(verbs, length);
 }
 
 /* The links between requests, and each one's piece, are set once for all. */
@@ -185,7 +180,7 @@ static void finish_before(struct verbs_channel *verbs, uint64_t end)
 {
 	for (; verbs->finished < end; verbs->finished++) {
 		struct work *work = work_at(verbs, verbs->finished);
-		verbs->bounce.freed = work->bounce_end;
+		verbs->bounce.freed = MAX(verbs->bounce.freed, work->bounce_end); /* A small write leaves an old one. */
 		if (work->destination)
 			copy_bytes(work->destination,
 				   ring_at(&verbs->bounce, work->bounce_end - align_up(work->piece.length, 8)),
@@ -282,33 +277,27 @@ void work_reap(struct verbs_channel *verbs)
 		connection_resume(verbs);
 }
 
-static always_inline_ void aim_move(struct verbs_channel *verbs, struct work *work, const struct target *target,
-				    size_t offset)
+static always_inline_ void aim(struct work *work, const struct target *target, size_t offset)
 {
 	work->key = target->key;
 	work->request.wr.rdma.remote_addr = target->address + offset;
 	work->request.wr.rdma.rkey = target->rkey;
-	verbs->channel.moves_posted = verbs->staged;
-	if (work->request.opcode == IBV_WR_RDMA_READ)
-		verbs->gets_end = verbs->staged;
 }
 
-static always_inline_ void stage_bounced(struct verbs_channel *verbs, const struct target *target, size_t offset,
-					 char *local, size_t length, bool get)
+/* Posts a full chain, and says how many small writes there is room for in the next. */
+static void go_on_chaining(struct verbs_channel *verbs)
 {
-	char *bytes = bounce(verbs, length);
-	struct work *work = stage(verbs, get ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, bytes, length);
-	aim_move(verbs, work, target, offset);
-	count_event(verbs->channel.counters, VERBS_COPIED_BYTES, length);
-	if (get)
-		work->destination = local;
-	else
-		copy_bytes(bytes, local, length);
+	if (verbs->staged - verbs->posted >= verbs->chain)
+		work_post(verbs);
+	uint64_t end = MIN(verbs->posted + verbs->chain, verbs->finished + verbs->mask + 1);
+	bool inlines = verbs->inline_max >= COPY_INLINE_MAX;
+	verbs->channel.small_writes = inlines && end > verbs->staged ? (unsigned)(end - verbs->staged) : 0;
 }
 
-static never_inline size_t move_any(struct verbs_channel *verbs, const struct target *target, size_t offset,
-				    char *local, size_t length, bool get)
+size_t verbs_move(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
+		  bool get)
 {
+	struct verbs_channel *verbs = verbs_of(channel);
 	/* Bytes written earlier go first, so that this move's failure cancels only the signals that follow it. */
 	size_t bounced = MIN(length, verbs->bounce.size / 4);
 	if (!stream_stage(verbs) || !work_room(verbs, 1, align_up(bounced, 8)))
@@ -319,31 +308,47 @@ static never_inline size_t move_any(struct verbs_channel *verbs, const struct ta
 		pin = pin_acquire(verbs, local, pinned, get);
 	size_t taken = pin ? pinned : MIN(bounced, pinned);
 	verbs->unpinnable_end = !pin && taken < length ? local + length : NULL;
+	char *bytes = pin ? local : work_bounce(verbs, taken);
+	struct work *work = stage(verbs, get ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, bytes, taken);
+	aim(work, target, offset);
+	channel->moves_posted = verbs->staged;
+	if (get)
+		verbs->gets_end = verbs->staged;
 	if (pin) {
-		struct work *work = stage(verbs, get ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, local, taken);
 		work->request.send_flags = 0;
 		work->piece.lkey = load_relaxed(&pin->local)->lkey;
 		work->pin = pin;
 		if (get)
 			written_from_outside(local, taken);
-		aim_move(verbs, work, target, offset);
 	} else {
-		stage_bounced(verbs, target, offset, local, taken, get);
+		count_event(channel->counters, VERBS_COPIED_BYTES, taken);
+		if (get)
+			work->destination = local;
+		else
+			copy_bytes(bytes, local, taken);
 	}
-	if (taken < length || verbs->staged - verbs->posted >= verbs->chain)
+	if (taken < length)
 		work_post(verbs);
+	go_on_chaining(verbs);
 	return taken;
 }
 
-size_t verbs_move(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
-		  bool get)
+void verbs_write_small(struct channel *channel, const struct target *target, size_t offset, const char *source,
+		       size_t length)
 {
 	struct verbs_channel *verbs = verbs_of(channel);
-	if (length > COPY_INLINE_MAX || channel->out != verbs->unsent ||
-	    verbs->staged + 1 - verbs->posted >= verbs->chain || !has_room(verbs, 1, COPY_INLINE_MAX))
-		return move_any(verbs, target, offset, local, length, get);
-	stage_bounced(verbs, target, offset, local, length, get);
-	return length;
+	struct work *work = work_at(verbs, verbs->staged);
+	work->request.wr_id = verbs->staged++;
+	work->request.num_sge = 1;
+	work->request.opcode = IBV_WR_RDMA_WRITE;
+	work->request.send_flags = IBV_SEND_INLINE;
+	work->piece.addr = (uintptr_t)work->embedded;
+	work->piece.length = (uint32_t)length;
+	aim(work, target, offset);
+	count_event(channel->counters, VERBS_COPIED_BYTES, length);
+	copy_small(work->embedded, source, length);
+	if (unlikely(!--channel->small_writes))
+		go_on_chaining(verbs);
 }
 
 bool verbs_confirm(struct channel *channel)

@@ -1,0 +1,82 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+/*
+ * Short puts and gets that are not mapped go straight into the channel, and share records. The first of a run makes
+ * every check, and parks the queue's lock. While it stays parked the link can't change, so the rest only have to fit.
+ */
+#pragma once
+
+#include "origin/queue.h"
+
+/* Neither pointer is NULL. What can't start a run goes on to queue_post. */
+int express_put(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *source, size_t length);
+int express_get(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *destination, size_t length);
+
+enum run_kind { RUN_SERVED_PUTS, RUN_SERVED_GETS, RUN_MOVED_PUTS, RUN_MOVED_GETS };
+
+static always_inline_ void step_inside(p2prma_queue *queue)
+{
+	store_relaxed(&queue->inside, true);
+	atomic_signal_fence(memory_order_seq_cst); /* Pairs with the barrier in try_enter. */
+}
+
+static always_inline_ void step_outside(p2prma_queue *queue)
+{
+	store_release(&queue->inside, false); /* Pairs with the load in try_enter. */
+}
+
+static always_inline_ size_t short_size(size_t length, bool put)
+{
+	return sizeof(wire_word) + (put ? length : 0);
+}
+
+static always_inline_ bool takes_get(const struct operation *record, size_t length)
+{
+	return !rarely(record->tile.width != length) && !rarely(record->tile.rows == RUN_GETS_MAX);
+}
+
+/* Into reserved room. Returns where a put's bytes go. */
+static always_inline_ char *run_add_request(const struct run *run, size_t offset, char *local, size_t length, bool put)
+{
+	struct link *link = run->link;
+	struct operation *record = run->record;
+	char *out = run->channel->out;
+	run->channel->out = out + short_size(length, put);
+	record->end_request = ++link->requests;
+	if (!put) {
+		link->answer_expected = link->requests;
+		record->destinations[record->tile.rows++] = local;
+	}
+	traffic_add(run->traffic, 1, length);
+	*(wire_word *)out = short_request(put ? ACTION_SHORT_PUT : ACTION_SHORT_GET, offset, length);
+	return out + sizeof(wire_word);
+}
+
+/* Between step_inside and step_outside: the kind of run that this continues, or something else if none. */
+static always_inline_ uint64_t run_continued(const p2prma_queue *queue, const p2prma_remote *remote, size_t offset,
+					     size_t length)
+{
+	if (rarely(!load_relaxed(&queue->parked)) || rarely(length - 1 >= COPY_INLINE_MAX) ||
+	    rarely(offset >= queue->run.small_reach))
+		return UINT64_MAX;
+	return queue->run.name - remote->serial;
+}
+
+static always_inline_ bool run_serve(const struct run *run, size_t offset, char *local, size_t length, bool put)
+{
+	if (rarely(channel_room(run->channel) < short_size(length, put)) || (!put && !takes_get(run->record, length)))
+		return false;
+	char *bytes = run_add_request(run, offset, local, length, put);
+	if (put)
+		copy_small(bytes, local, length);
+	return true;
+}
+
+/* Needs the channel to have `small_writes`. */
+static always_inline_ void run_write(const struct run *run, const p2prma_remote *remote, size_t offset,
+				     const char *source, size_t length)
+{
+	struct channel *channel = run->channel;
+	traffic_add(run->traffic, 1, length);
+	run->record->end_move = ++channel->moves_posted;
+	channel->ops->write_small(channel, &remote->target, offset, source, length);
+}
