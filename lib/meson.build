@@ -55,6 +55,7 @@ sources = files(
   'path/path.c',
   'path/shm/connect.c',
   'path/shm/stream.c',
+  'path/shm/trial.c',
   'path/tcp/tcp.c',
 )
 link_deps = [uuid_dep, threads_dep]

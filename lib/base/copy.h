@@ -12,6 +12,16 @@ void copy_large(void *to, const void *from, size_t length);
 /* Packs rows of at least a cache line, writing straight to memory where the processor can. */
 void pack_past_caches(char *to, const char *from, size_t stride, size_t width, size_t rows);
 
+/* Brings whole lines into this core's cache, as zeros. A string store does not fetch what they held. */
+static inline void take_by_clearing(void *lines, size_t size)
+{
+#if defined(__x86_64__)
+	__asm__ volatile("rep stosb" : "+D"(lines), "+c"(size) : "a"(0) : "memory");
+#else
+	memset(lines, 0, size);
+#endif
+}
+
 /* Covers unit..2*unit bytes with two moves that may overlap. */
 static always_inline_ void copy_ends(char *to, const char *from, size_t length, size_t unit)
 {

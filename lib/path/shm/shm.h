@@ -5,6 +5,7 @@
 
 #include "path/path.h"
 #include "path/ring.h"
+#include "path/shm/trial.h"
 
 #define SHM_CELLS 128
 #define SHM_BULK_SIZE (512 * KIB)
@@ -39,20 +40,10 @@ struct shm_rings {
 	APART struct cell mailbox;
 };
 
-/*
- * Between cores that share a cache, bulk data is best passed through it; between those that don't, through memory, at
- * up to twice the speed. Threads move, so the writer keeps to the better way and now and then tries the other.
- */
-struct bulk_trial {
-	unsigned phase, chosen_laps;
-	uint64_t last_end, nanoseconds, bytes;
-	uint64_t last_head; /* After the last large send. */
-	uint64_t cost;	    /* Of the chosen way, in picoseconds a byte. */
-};
-
 struct shm_channel {
 	struct channel channel;
 	int fd;
+	bool owner;
 	const struct identity *uncalled; /* The owner, until its backlog has had room for this socket. */
 	struct shm_rings *rings;	 /* NULL while connecting. */
 	struct direction *outbound, *inbound;
@@ -64,10 +55,12 @@ struct shm_channel {
 	bool has_mailbox;     /* It is this end's turn. */
 	bool mailbox_written; /* And not looked at since. */
 	uint64_t mailbox_pause, first_look_at;
-	uint64_t idle_head, taken_end, wanted_end; /* Of the bulk ring, for take_lines_ahead. */
+	size_t burst;	     /* How much of the bulk ring it has filled since it was last idle. */
+	uint64_t taken_end;  /* The lines from the head to here are in this core's cache. */
+	bool packs_uncached; /* The last claim was for that. */
 	bool doorbell_due;
 	struct cell letter; /* The last from the mailbox. */
-	struct bulk_trial trial;
+	struct trial trial;
 	uint64_t tended_head, trimmed_head;
 };
 

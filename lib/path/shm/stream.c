@@ -6,23 +6,20 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 
-/* Small records are sent in batches of this size, so that the reader works while the writer does. */
-#define BATCH (4 * KIB)
+/* Records go in batches: small enough that the reader works while the writer does, large enough to pay for a cell. */
+#define BATCH_MIN (2 * KIB)
+#define BATCH_RECORDS 4
+#define PREFETCHED_MAX (8 * KIB)
 /* Prefetchers stop at a page's end, so the reader's does not take the lines that the writer is about to fill. */
 #define SEGMENT_ALIGNMENT (4 * KIB)
 #define TAKE_AHEAD_MAX (32 * KIB)
-#define LINES_PER_POLL 4
+#define TAKE_MIN KIB
 #define MAILBOX_PAUSE_MAX 400 /* Nanoseconds. */
-#define TRIAL_PAUSE_MAX (100 * MICROSECOND)
-
-#define TRIAL_LAPS 4U /* Of the bulk ring. A way that keeps winning is kept for longer each time. */
-#define CHOSEN_LAPS_MAX 256U
-
-enum { TIME_CHOSEN, SETTLE_OTHER, TIME_OTHER, TRIAL_PHASES };
 
 void shm_stream_open(struct shm_channel *shm, struct shm_rings *rings, bool owner)
 {
 	shm->rings = rings;
+	shm->owner = owner;
 	shm->has_mailbox = !owner;
 	shm->outbound = &rings->directions[owner];
 	shm->inbound = &rings->directions[!owner];
@@ -54,33 +51,7 @@ static void answer_doorbell(struct shm_channel *shm)
 /* In the mailbox, the lowest bit tells one end's numbers from the other's. */
 static uint32_t mailbox_number(const struct shm_channel *shm, uint32_t number, bool mine)
 {
-	return number << 1 | ((mine ? shm->outbound : shm->inbound) == shm->rings->directions);
-}
-
-/* Counts a large send. Pauses count too, as they may be waits for the reader; the lap after a change of way does not.
- */
-static void trial_note(struct shm_channel *shm, size_t length)
-{
-	struct bulk_trial *trial = &shm->trial;
-	uint64_t now = clock_now();
-	trial->nanoseconds += MIN(now - trial->last_end, TRIAL_PAUSE_MAX);
-	trial->bytes += length;
-	trial->last_end = now;
-	trial->last_head = shm->bulk.head;
-	unsigned laps = trial->phase == TIME_CHOSEN ? MAX(trial->chosen_laps, TRIAL_LAPS) : TRIAL_LAPS;
-	if (trial->bytes < (trial->phase == SETTLE_OTHER ? 1 : laps) * SHM_BULK_SIZE)
-		return;
-	uint64_t cost = 1000 * trial->nanoseconds / trial->bytes;
-	trial->nanoseconds = trial->bytes = 0;
-	bool stay = trial->phase == TIME_OTHER && cost >= trial->cost;
-	if (trial->phase == TIME_CHOSEN)
-		trial->cost = cost;
-	if (trial->phase == TIME_OTHER)
-		trial->chosen_laps =
-			stay ? MIN(4 * MAX(trial->chosen_laps, TRIAL_LAPS), CHOSEN_LAPS_MAX) : 2 * TRIAL_LAPS;
-	if (trial->phase == TIME_CHOSEN || stay)
-		shm->channel.past_caches = !shm->channel.past_caches;
-	trial->phase = (trial->phase + 1) % TRIAL_PHASES;
+	return number << 1 | (mine != shm->owner);
 }
 
 static void publish(struct shm_channel *shm)
@@ -91,23 +62,24 @@ static void publish(struct shm_channel *shm)
 		return;
 	struct cell *cell = &shm->outbound->cells[shm->cells_sent++ % SHM_CELLS];
 	uint32_t number = shm->cells_sent;
+	if (shm->has_mailbox && (length <= sizeof(cell->bytes) || shm->owner)) {
+		cell = &shm->rings->mailbox;
+		number = mailbox_number(shm, number, true);
+		shm->has_mailbox = false;
+		shm->mailbox_written = true;
+	}
 	if (length > sizeof(cell->bytes)) {
 		cell->bulk_end = shm->bulk.head + length;
 		shm->bulk.head = align_up(shm->bulk.head + length, SEGMENT_ALIGNMENT);
+		shm->burst = align_up(shm->burst, SEGMENT_ALIGNMENT) + length;
 	} else {
-		if (shm->has_mailbox) {
-			cell = &shm->rings->mailbox;
-			number = mailbox_number(shm, number, true);
-			shm->has_mailbox = false;
-			shm->mailbox_written = true;
-		}
 		memcpy(cell->bytes, shm->unsent, sizeof(cell->bytes));
 	}
 	cell->length = (uint32_t)length;
 	store_release(&cell->number, number); /* Pairs with the loads in next_cell. */
 	shm->doorbell_due = true;
-	if (length > BATCH)
-		trial_note(shm, length);
+	if (length > PAST_CACHES_MIN)
+		channel->past_caches = trial_note(&shm->trial, length, channel->past_caches);
 	channel->out = channel->out_end = shm->unsent = NULL;
 }
 
@@ -122,13 +94,28 @@ bool shm_send(struct channel *channel)
 	return true;
 }
 
+/* The reader still has the lines from the last lap, and plain stores would wait for them almost one by one. */
+static void take_lines(struct shm_channel *shm, size_t size)
+{
+	uint64_t start = MAX(shm->bulk.head, shm->taken_end), end = align_up(shm->bulk.head + size, CACHE_LINE);
+	if (start >= end)
+		return;
+	take_by_clearing(ring_at(&shm->bulk, start), end - start);
+	shm->taken_end = end;
+}
+
 static bool claim(struct shm_channel *shm, size_t need)
 {
-	size_t size = align_up(MAX(need, BATCH), CACHE_LINE);
+	bool uncached = shm->channel.past_caches && need >= PAST_CACHES_MIN;
+	size_t batch = shm->burst && !uncached ? MIN(BATCH_RECORDS * need, TAKE_AHEAD_MAX) : 0;
+	size_t size = align_up(MAX(need, MAX(batch, BATCH_MIN)), CACHE_LINE);
 	if (shm->cells_sent - shm->cells_freed >= SHM_CELLS || !ring_claim(&shm->bulk, size))
 		return false;
+	if ((shm->burst || need >= TAKE_MIN) && size <= TAKE_AHEAD_MAX && !uncached)
+		take_lines(shm, size);
 	shm->channel.out = shm->unsent = ring_at(&shm->bulk, shm->bulk.head);
 	shm->channel.out_end = shm->unsent + size;
+	shm->packs_uncached = uncached;
 	return true;
 }
 
@@ -189,20 +176,19 @@ static const struct cell *read_mailbox(struct shm_channel *shm, uint32_t number)
 	return there ? memcpy(&shm->letter, mailbox, sizeof(*mailbox)) : NULL;
 }
 
-/* The next burst is probably like the last. Its stores would wait for the reader's lines one by one. */
+/* With nothing else to do, prepares for a burst like the last. */
 static void take_lines_ahead(struct shm_channel *shm)
 {
-	uint64_t head = shm->bulk.head;
-	if (head != shm->idle_head) {
-		shm->taken_end = head;
-		shm->wanted_end = head - shm->idle_head <= TAKE_AHEAD_MAX &&
-						  !(shm->channel.past_caches && shm->trial.last_head == head)
-					  ? 2 * head - shm->idle_head
-					  : head;
-		shm->idle_head = head;
-	}
-	for (int i = 0; i < LINES_PER_POLL && shm->taken_end < shm->wanted_end; i++, shm->taken_end += CACHE_LINE)
-		prefetch_for_write(ring_at(&shm->bulk, shm->taken_end));
+	if (likely(!shm->burst) || shm->channel.out != shm->unsent)
+		return;
+	size_t size = MIN(shm->burst, SHM_BULK_SIZE - shm->bulk.head % SHM_BULK_SIZE);
+	shm->burst = 0;
+	if (size > TAKE_AHEAD_MAX || shm->packs_uncached)
+		return;
+	if (shm->bulk.head + size - shm->bulk.freed > SHM_BULK_SIZE)
+		learn_freed(shm);
+	if (shm->bulk.head + size - shm->bulk.freed <= SHM_BULK_SIZE)
+		take_lines(shm, size);
 }
 
 static const struct cell *next_cell(struct shm_channel *shm)
@@ -239,7 +225,7 @@ int shm_receive(struct channel *channel, size_t need)
 	}
 	if (!bytes || length < need)
 		return protocol_fault("a damaged cell");
-	for (size_t ahead = CACHE_LINE; ahead < length && length <= 2 * BATCH; ahead += CACHE_LINE)
+	for (size_t ahead = CACHE_LINE; ahead < length && length <= PREFETCHED_MAX; ahead += CACHE_LINE)
 		__builtin_prefetch(bytes + ahead);
 	channel->in = bytes;
 	channel->in_end = bytes + length;

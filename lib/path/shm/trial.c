@@ -1,0 +1,33 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+#include "path/shm/trial.h"
+
+#include "path/shm/shm.h"
+
+#define PAUSE_MAX (100 * MICROSECOND)
+#define TRIAL_LAPS 4U /* Of the bulk ring. A way that keeps winning is kept for longer each time. */
+#define CHOSEN_LAPS_MAX 256U
+
+/* The lap after a change of way is not timed. */
+enum { TIME_CHOSEN, SETTLE_OTHER, TIME_OTHER, TRIAL_PHASES };
+
+bool trial_note(struct trial *trial, size_t length, bool way)
+{
+	uint64_t now = clock_now();
+	trial->nanoseconds += MIN(now - trial->last_end, PAUSE_MAX); /* A pause may be a wait for the reader. */
+	trial->bytes += length;
+	trial->last_end = now;
+	unsigned phase = trial->phase, laps = phase == TIME_CHOSEN ? MAX(trial->chosen_laps, TRIAL_LAPS) : TRIAL_LAPS;
+	if (trial->bytes < (phase == SETTLE_OTHER ? 1 : laps) * SHM_BULK_SIZE)
+		return way;
+	uint64_t cost = 1000 * trial->nanoseconds / trial->bytes;
+	trial->nanoseconds = trial->bytes = 0;
+	trial->phase = (phase + 1) % TRIAL_PHASES;
+	if (phase == TIME_CHOSEN)
+		trial->cost = cost;
+	if (phase != TIME_OTHER)
+		return phase == TIME_CHOSEN ? !way : way;
+	bool other_wins = cost < trial->cost;
+	trial->chosen_laps =
+		other_wins ? 2 * TRIAL_LAPS : MIN(4 * MAX(trial->chosen_laps, TRIAL_LAPS), CHOSEN_LAPS_MAX);
+	return other_wins ? way : !way;
+}
