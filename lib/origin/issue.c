@@ -97,7 +97,7 @@ static bool send_data(struct link *link, struct operation *operation)
 				return false;
 			continue;
 		}
-		size_t written = channel_write(link->channel, piece.local, operation->streaming);
+		size_t written = channel_write(link->channel, piece.local, operation->streaming, true);
 		if (!written)
 			return false;
 		operation->streaming -= written;
@@ -128,7 +128,7 @@ static bool send_staged(struct link *link, struct operation *operation)
 		char *bytes = readable ? tile_window(tile, *stage, operation->issued, &length) : NULL;
 		if (readable && !bytes)
 			link_abandon(link, operation, stage_close(stage, false));
-		size_t written = channel_write(link->channel, bytes, MIN(length, operation->streaming));
+		size_t written = channel_write(link->channel, bytes, MIN(length, operation->streaming), false);
 		if (!written)
 			return false;
 		operation->streaming -= written;

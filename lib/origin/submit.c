@@ -151,6 +151,16 @@ static void open_lane(struct link *link)
 	link_set_lane(link, LANE_ORDERED, !link->first && link->failures == link->failures_reported);
 }
 
+/*
+ * A served put sends itself as it fills the channel. On tcp, a get behind one that is under way waits for more to
+ * follow, since each message takes time from the owner's sending.
+ */
+static bool may_wait(const struct link *link, const struct operation *operation)
+{
+	return operation->route == ROUTE_SERVED &&
+	       (operation->tile.action == P2PRMA_PUT || (link->path == PATH_TCP && operation != link->first));
+}
+
 /* Takes the first spare record, which `describe` has filled in. */
 static void post(struct link *link, struct operation *operation)
 {
@@ -187,10 +197,7 @@ static void post(struct link *link, struct operation *operation)
 		link_dial(link);
 	}
 	link->push_soon |= bytes > P2PRMA_COPY_MAX;
-	/* A served put sends itself as it fills the channel, but for its tail. */
-	link->push_due |=
-		!ready || urgent ||
-		(bytes >= BATCHED_MAX && (operation->route != ROUTE_SERVED || operation->tile.action != P2PRMA_PUT));
+	link->push_due |= !ready || urgent || (bytes >= BATCHED_MAX && !may_wait(link, operation));
 	/* The caller will want a large source back, and a mapped signal should not stay served for long. */
 	if (operation->cookie || (urgent && (bytes > P2PRMA_COPY_MAX || operation->route == ROUTE_MAPPED)) ||
 	    link->appended - MAX(link->settle, link->retired) >= SETTLE_EVERY)

@@ -297,8 +297,9 @@ static never_inline int continue_stream(struct session *session)
 		return REQUEST_COST;
 	}
 	char *bytes = stream_window(session, &left);
-	ssize_t moved = request->action == P2PRMA_GET ? (ssize_t)channel_write(session->channel, bytes, left)
-						      : channel_read(session->channel, bytes, left);
+	ssize_t moved = request->action == P2PRMA_GET
+				? (ssize_t)channel_write(session->channel, bytes, left, !session->stream.stage)
+				: channel_read(session->channel, bytes, left);
 	session->blocked = !moved;
 	if (moved <= 0)
 		return moved ? (int)moved : -EAGAIN;
@@ -404,6 +405,22 @@ static int serve_short(struct session *session)
 	return served * REQUEST_COST;
 }
 
+/* The channel must read what it has borrowed before a request can change that, announce it, or let go of its slot. */
+static void recall_payloads(struct session *session)
+{
+	struct channel *channel = session->channel;
+	struct request next = channel_input(channel) >= sizeof(next) ? request_read(channel->in) : (struct request){0};
+	if (next.action != P2PRMA_GET || !(next.flags & REQUEST_STREAM) || next.slot != session->stream.request.slot)
+		channel->ops->send(channel);
+}
+
+static int serve_input(struct session *session)
+{
+	if (unlikely(session->channel->borrowed))
+		recall_payloads(session);
+	return gather(session->channel, 1) ?: serve_short(session) ?: serve_next(session);
+}
+
 static bool streams_out(const struct session *session)
 {
 	return session->stream.running && session->stream.request.action == P2PRMA_GET;
@@ -433,21 +450,20 @@ int session_serve(struct session *session)
 	session->blocked = false;
 	/* It answers what has arrived before it looks for more. */
 	while (!session->closing || streams_out(session)) {
-		if (unlikely(session->stream.running))
-			status = continue_stream(session);
-		else
-			status = gather(channel, 1) ?: serve_short(session) ?: serve_next(session);
+		status = unlikely(session->stream.running) ? continue_stream(session) : serve_input(session);
 		if (status < 0 || (budget -= status) <= 0 || (!channel_input(channel) && !session->stream.running))
 			break;
 	}
 	bool worked = budget != BUDGET;
 	if (worked)
 		count_event(&session->owner->counters, REQUESTS_SERVED, session->next - first);
+	bool faulty = status < 0 && status != -EAGAIN;
+	if (!faulty)
+		answer(session); /* Under the hazard, as it may read borrowed payloads. */
 	if (load_relaxed(&session->owner->slots.serving))
 		store_release(&session->owner->slots.serving, NULL); /* Pairs with p2prma_region_release. */
-	if (status < 0 && status != -EAGAIN)
+	if (faulty)
 		return status;
-	answer(session);
 	if (session->blocked && channel->broken)
 		return fault(ECONNRESET, "it left without reading its replies");
 	return worked;

@@ -4,11 +4,12 @@
 /* Below these, a copy is cheaper than a system call of its own. */
 #define SEND_DIRECT_MIN (24 * KIB)
 #define RECEIVE_DIRECT_MIN (8 * KIB)
+#define LENT_DIRECT_MIN (8 * KIB) /* It shares its system call. */
 
-size_t channel_write(struct channel *channel, const char *bytes, size_t length)
+size_t channel_write(struct channel *channel, const char *bytes, size_t length, bool lent)
 {
-	if (bytes && length >= SEND_DIRECT_MIN && channel->ops->send_direct)
-		return channel->ops->send_direct(channel, bytes, length);
+	if (bytes && length >= (lent ? LENT_DIRECT_MIN : SEND_DIRECT_MIN) && channel->ops->send_direct)
+		return channel->ops->send_direct(channel, bytes, length, lent);
 	length = MIN(length, channel->chunk);
 	if (!channel_reserve(channel, length))
 		return 0;

@@ -70,10 +70,11 @@ struct channel {
 	struct host *host;
 	struct source *source;
 	struct counters *counters;
-	size_t chunk;	  /* The most that may be reserved at once. */
-	bool past_caches; /* Large payloads reach the peer sooner if they are written straight to memory. */
-	bool reached;	  /* While connecting: the host has answered, if not yet the owner. */
-	bool broken;	  /* Nothing more will be sent. `receive` says why, after the last bytes. */
+	size_t chunk;	   /* The most that may be reserved at once. */
+	unsigned borrowed; /* Lent payloads that it has yet to read. */
+	bool past_caches;  /* Large payloads reach the peer sooner if they are written straight to memory. */
+	bool reached;	   /* While connecting: the host has answered, if not yet the owner. */
+	bool broken;	   /* Nothing more will be sent. `receive` says why, after the last bytes. */
 
 	/* Moves are numbered in order, with gaps. A move is done once it is visible at the owner, or has failed. */
 	uint64_t moves_posted, moves_done;
@@ -118,7 +119,7 @@ struct path_ops {
 	/* Gets `need` contiguous bytes, which were reserved together if more than one. 0, -EAGAIN or a fault. */
 	int (*receive)(struct channel *channel, size_t need);
 	/* Optional, for large payloads: bypass the buffers and return a count. Receive only when `in` is empty. */
-	size_t (*send_direct)(struct channel *channel, const char *bytes, size_t length);
+	size_t (*send_direct)(struct channel *channel, const char *bytes, size_t length, bool lent);
 	ssize_t (*receive_direct)(struct channel *channel, char *bytes, size_t length);
 
 	/* Asks for an event at the source, or with 0 for none. Look for work once more afterwards. */
@@ -187,8 +188,11 @@ static inline void channel_append_rows(struct channel *channel, const char *from
 	channel->out += width * rows;
 }
 
-/* Both move some of a payload of any size, and return how much. With NULL they pad with zeros, or discard. */
-size_t channel_write(struct channel *channel, const char *bytes, size_t length);
+/*
+ * Both move some of a payload of any size, and return how much. With NULL they pad with zeros, or discard. Bytes that
+ * are `lent` stay as they are until the next send or disconnect, and the channel may put off reading them.
+ */
+size_t channel_write(struct channel *channel, const char *bytes, size_t length, bool lent);
 ssize_t channel_read(struct channel *channel, char *bytes, size_t length);
 
 /* The fault for a peer that broke the format. */

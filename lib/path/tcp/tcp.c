@@ -11,8 +11,15 @@
 #include <sys/mman.h>
 
 #define BUFFER_SIZE (64 * KIB)
+#define BORROWED_MAX (256 * KIB)
+#define GAPS_MAX 16
+#define GAP_BYTES_MAX MIB
+#define MAPPING_SIZE (2 * BUFFER_SIZE + GAP_BYTES_MAX)
 #define READ_AHEAD_MIN 512
 #define LONE_MESSAGE_MAX (8 * KIB)
+#define UNWATCHED_AFTER 1024
+#define QUIET_BYTES_MIN (256 * KIB)
+#define QUIET_TIME (25 * MICROSECOND)
 
 #ifndef TCP_RTO_MAX_MS
 #define TCP_RTO_MAX_MS 44 /* From Linux 6.15. */
@@ -23,18 +30,29 @@ struct tcp_path {
 	struct listener listener;
 };
 
+/* The place of a borrowed payload in the outgoing buffer. It is never touched unless the socket is full. */
+struct gap {
+	char *start;
+	const char *payload;
+	size_t length;
+};
+
 struct tcp_channel {
 	struct channel channel;
 	int fd;
 	char *out_buffer, *in_buffer; /* One mapping, so that idle pages can be given back. */
 	char *unsent;
-	size_t read_ahead; /* Small between large payloads, so that they are not copied twice. */
-	size_t peeked;	   /* Bytes at the start of `in_buffer` that the socket still has. */
+	size_t read_ahead;    /* Small between large payloads, so that they are not copied twice. */
+	size_t peeked;	      /* Bytes at the start of `in_buffer` that the socket still has. */
+	uint64_t quiet_until; /* Or 0. */
 	bool streaming;
+	bool congested; /* The socket did not take all of the last send. */
 	struct identity owner;
 	unsigned armed;
+	unsigned looks; /* Since it was last armed. At UNWATCHED_AFTER, the socket leaves epoll. */
 	bool used, resident, silent;
 	int unacknowledged; /* Bytes, when last tended. The kernel sends no keepalive while there are any. */
+	struct gap gaps[GAPS_MAX];
 };
 
 static struct tcp_channel *tcp_of(struct channel *channel)
@@ -47,6 +65,37 @@ static int set_option(int fd, int level, int name, int value)
 	return setsockopt(fd, level, name, &value, sizeof(value));
 }
 
+static void hang_up(struct tcp_channel *tcp)
+{
+	tcp->channel.broken = true;
+	shutdown(tcp->fd, SHUT_RDWR);
+}
+
+/* Lists what is buffered, with each borrowed payload in the place of its gap. Returns the count. */
+static size_t list_unsent(const struct tcp_channel *tcp, struct iovec *parts)
+{
+	size_t count = 0;
+	char *at = tcp->unsent;
+	for (const struct gap *gap = tcp->gaps; gap < tcp->gaps + tcp->channel.borrowed; gap++) {
+		parts[count++] = (struct iovec){at, (size_t)(gap->start - at)};
+		parts[count++] = (struct iovec){(void *)gap->payload, gap->length};
+		at = gap->start + gap->length;
+	}
+	parts[count++] = (struct iovec){at, (size_t)(tcp->channel.out - at)};
+	return count;
+}
+
+/* Copies in whatever the socket had no room for. */
+static void fill_gaps(struct tcp_channel *tcp)
+{
+	for (const struct gap *gap = tcp->gaps; gap < tcp->gaps + tcp->channel.borrowed; gap++) {
+		size_t sent = tcp->unsent > gap->start ? (size_t)(tcp->unsent - gap->start) : 0;
+		if (sent < gap->length && !tcp->channel.broken)
+			memcpy(gap->start + sent, gap->payload + sent, gap->length - sent);
+	}
+	tcp->channel.borrowed = 0;
+}
+
 /*
  * Sends what is buffered and then `extra`, and returns how much of that went. MSG_MORE is for when a record is sure to
  * follow, at the latest with the flush, and push out the tail.
@@ -55,25 +104,25 @@ static size_t transmit(struct tcp_channel *tcp, const char *extra, size_t length
 {
 	struct channel *channel = &tcp->channel;
 	size_t buffered = (size_t)(channel->out - tcp->unsent);
-	struct iovec parts[] = {{tcp->unsent, buffered}, {(void *)extra, length}};
+	struct iovec parts[2 * GAPS_MAX + 2];
+	struct msghdr message = {.msg_iov = parts, .msg_iovlen = list_unsent(tcp, parts)};
+	if (length)
+		parts[message.msg_iovlen++] = (struct iovec){(void *)extra, length};
 
-	ssize_t sent =
-		length ? sendmsg(tcp->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_NOSIGNAL | more)
-		       : send(tcp->fd, tcp->unsent, buffered, MSG_NOSIGNAL | more);
+	ssize_t result = message.msg_iovlen > 1 ? sendmsg(tcp->fd, &message, MSG_NOSIGNAL | more)
+						: send(tcp->fd, tcp->unsent, buffered, MSG_NOSIGNAL | more);
+	if (result < 0 && socket_fault(result) != -EAGAIN)
+		hang_up(tcp);
+	size_t sent = (size_t)MAX(result, 0);
 	tcp->used = true;
-	if (sent < 0) {
-		if (socket_fault(sent) != -EAGAIN) {
-			channel->broken = true;
-			shutdown(tcp->fd, SHUT_RDWR);
-		}
+	tcp->congested = sent < buffered + length;
+	tcp->unsent += MIN(sent, buffered);
+	fill_gaps(tcp);
+	if (sent < buffered)
 		return 0;
-	}
-	if ((size_t)sent < buffered) {
-		tcp->unsent += sent;
-		return 0;
-	}
 	channel->out = tcp->unsent = tcp->out_buffer;
-	return (size_t)sent - buffered;
+	channel->out_end = tcp->out_buffer + BUFFER_SIZE;
+	return sent - buffered;
 }
 
 static bool tcp_send(struct channel *channel)
@@ -91,9 +140,18 @@ static bool tcp_reserve(struct channel *channel, size_t need)
 	return channel->out == tcp_of(channel)->unsent;
 }
 
-static size_t tcp_send_direct(struct channel *channel, const char *bytes, size_t length)
+/* One large send is a fifth quicker than its parts would be, so a payload that may be borrowed waits for others. */
+static size_t tcp_send_direct(struct channel *channel, const char *bytes, size_t length, bool lent)
 {
-	return transmit(tcp_of(channel), bytes, length, MSG_MORE);
+	struct tcp_channel *tcp = tcp_of(channel);
+	size_t gap_bytes = (size_t)(channel->out_end - tcp->out_buffer) - BUFFER_SIZE;
+	if (!lent || tcp->congested || length > BORROWED_MAX || channel->borrowed == GAPS_MAX ||
+	    gap_bytes + length > GAP_BYTES_MAX)
+		return transmit(tcp, bytes, length, MSG_MORE);
+	tcp->gaps[channel->borrowed++] = (struct gap){channel->out, bytes, length};
+	channel->out += length;
+	channel->out_end += length;
+	return length;
 }
 
 static int receive_fault(struct tcp_channel *tcp, ssize_t result)
@@ -119,6 +177,9 @@ static int tcp_receive(struct channel *channel, size_t need)
 	if (kept >= need)
 		return 0;
 	consume_peeked(tcp);
+	/* Even a disarmed entry makes each delivery take epoll's lock. */
+	if (tcp->looks < UNWATCHED_AFTER && load_relaxed(&channel->source->hot) && ++tcp->looks == UNWATCHED_AFTER)
+		loop_unwatch(&channel->host->loop, tcp->fd);
 	if (kept)
 		memmove(tcp->in_buffer, channel->in, kept);
 	size_t wanted = MIN(MAX(tcp->read_ahead, need), BUFFER_SIZE - kept);
@@ -136,14 +197,18 @@ static int tcp_receive(struct channel *channel, size_t need)
 	return channel_input(channel) >= need ? 0 : -EAGAIN;
 }
 
+/* Each look takes the socket's lock from the kernel's delivery. While much is yet to come, there is no hurry. */
 static ssize_t tcp_receive_direct(struct channel *channel, char *bytes, size_t length)
 {
 	struct tcp_channel *tcp = tcp_of(channel);
+	if (tcp->quiet_until && clock_now() < tcp->quiet_until)
+		return -EAGAIN;
 	consume_peeked(tcp);
 	tcp->streaming = true;
 	tcp->read_ahead = READ_AHEAD_MIN;
 	struct iovec parts[] = {{bytes, length}, {tcp->in_buffer, tcp->read_ahead}};
 	ssize_t got = recvmsg(tcp->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
+	tcp->quiet_until = length > (size_t)MAX(got, 0) + QUIET_BYTES_MIN ? clock_now() + QUIET_TIME : 0;
 	if (got <= 0)
 		return receive_fault(tcp, got);
 	size_t payload = MIN((size_t)got, length);
@@ -160,7 +225,11 @@ static void tcp_arm(struct channel *channel, unsigned interest)
 	consume_peeked(tcp);
 	tcp->armed = interest;
 	uint32_t events = (interest & ARM_INPUT ? EPOLLIN : 0) | (interest & ARM_ROOM ? EPOLLOUT : 0);
-	loop_rewatch(&channel->host->loop, tcp->fd, events | EPOLLONESHOT, channel->source);
+	if (tcp->looks < UNWATCHED_AFTER)
+		loop_rewatch(&channel->host->loop, tcp->fd, events | EPOLLONESHOT, channel->source);
+	else if (loop_watch(&channel->host->loop, tcp->fd, events | EPOLLONESHOT, channel->source))
+		hang_up(tcp);
+	tcp->looks = 0;
 }
 
 static bool read_info(struct tcp_channel *tcp, struct tcp_info *info)
@@ -184,11 +253,11 @@ static void tcp_tend(struct channel *channel, uint64_t now, bool waiting)
 	if (tcp->used || tcp->unacknowledged)
 		ioctl(tcp->fd, SIOCOUTQ, &tcp->unacknowledged);
 	if ((waiting || tcp->unacknowledged) && !tcp->silent && host_is_silent(tcp)) {
-		tcp->silent = channel->broken = true;
-		shutdown(tcp->fd, SHUT_RDWR);
+		tcp->silent = true;
+		hang_up(tcp);
 	}
 	if (tcp->resident && !tcp->used && channel->out == tcp->out_buffer && !channel_input(channel)) {
-		madvise(tcp->out_buffer, 2 * BUFFER_SIZE, MADV_DONTNEED);
+		madvise(tcp->out_buffer, MAPPING_SIZE, MADV_DONTNEED);
 		tcp->resident = false;
 	}
 	tcp->resident |= tcp->used;
@@ -212,7 +281,7 @@ static void tcp_disconnect(struct channel *channel)
 	consume_peeked(tcp);
 	loop_unwatch(&channel->host->loop, tcp->fd);
 	descriptor_close(tcp->fd);
-	munmap(tcp->out_buffer, 2 * BUFFER_SIZE);
+	munmap(tcp->out_buffer, MAPPING_SIZE);
 	free(tcp);
 }
 
@@ -220,7 +289,7 @@ static void tcp_disconnect(struct channel *channel)
 static struct tcp_channel *channel_open(struct host *host, int fd)
 {
 	struct tcp_channel *tcp = calloc(1, sizeof(*tcp));
-	char *buffers = tcp ? map_sparse(2 * BUFFER_SIZE) : NULL;
+	char *buffers = tcp ? map_sparse(MAPPING_SIZE) : NULL;
 	if (!buffers) {
 		descriptor_close(fd);
 		free(tcp);
@@ -228,7 +297,7 @@ static struct tcp_channel *channel_open(struct host *host, int fd)
 	}
 	tcp->fd = fd;
 	tcp->out_buffer = tcp->unsent = buffers;
-	tcp->in_buffer = buffers + BUFFER_SIZE;
+	tcp->in_buffer = buffers + BUFFER_SIZE + GAP_BYTES_MAX;
 	tcp->read_ahead = 8 * KIB;
 	tcp->channel = (struct channel){
 		.out = buffers,
