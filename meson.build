@@ -22,7 +22,7 @@ strict_warnings = cc.get_supported_arguments(
   '-Wwrite-strings',
 )
 
-install_headers('include/p2prma.h')
+install_headers('include/p2prma.h', 'include/p2prma_inline.h')
 subdir('lib')
 subdir('tools')
 subdir('perf')

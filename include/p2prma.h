@@ -588,24 +588,9 @@ int p2prma_queue_poll(p2prma_queue *queue, p2prma_completion *completions, size_
  */
 int p2prma_queue_fd(p2prma_queue *queue);
 
-/* No part of the API: these calls can take two nanoseconds, so what it costs to make them counts. */
-#if defined(__GNUC__) && !defined(__clang__) && defined(__x86_64__)
-__typeof__(p2prma_put) p2prma_put __attribute__((__noplt__));
-__typeof__(p2prma_get) p2prma_get __attribute__((__noplt__));
-__typeof__(p2prma_fetch_add) p2prma_fetch_add __attribute__((__noplt__));
-__typeof__(p2prma_flush) p2prma_flush_called_ __asm__("p2prma_flush") __attribute__((__noplt__));
-
-/* A queue's first two words are equal only while it has nothing to flush. */
-extern __inline __attribute__((__gnu_inline__)) int p2prma_flush(p2prma_queue *queue, int timeout_ms)
-{
-	uint64_t words[2] = {0, 1};
-	if (queue)
-		__builtin_memcpy(words, queue, sizeof(words));
-	if (__builtin_expect(words[0] != words[1], 0))
-		return p2prma_flush_called_(queue, timeout_ms);
-	__asm__ __volatile__("" : : : "memory"); /* Acquires mapped gets; pairs with their writer's flush. */
-	return 0;
-}
+/* Define P2PRMA_NO_INLINE to have every call reach the library, as a tool that interposes them needs. */
+#if defined(__GNUC__) && defined(__ELF__)
+#include "p2prma_inline.h"
 #endif
 
 #ifdef __cplusplus

@@ -12,6 +12,7 @@
 #include <sys/queue.h>
 #include <time.h>
 
+#define P2PRMA_NO_INLINE
 #pragma GCC visibility push(default)
 #include <p2prma.h>
 #pragma GCC visibility pop
@@ -21,12 +22,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(size_t) == 8,
 
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
-/* Also keeps its own branch, which costs less than the flag arithmetic that would merge it with its neighbours. */
-#define rarely(condition)                                                                                              \
-	({                                                                                                             \
-		__asm__ volatile("");                                                                                  \
-		unlikely(condition);                                                                                   \
-	})
+#define rarely P2PRMA_RARELY_
 #define always_inline_ inline __attribute__((always_inline))
 #define hot_entry __attribute__((aligned(CACHE_LINE)))
 #define never_inline __attribute__((noinline))
@@ -80,16 +76,6 @@ static inline uint64_t align_up(uint64_t value, uint64_t unit)
 static inline bool range_fits(size_t offset, size_t length, size_t size)
 {
 	return offset <= size && length <= size - offset;
-}
-
-/* For a counter with one writer at a time, which any thread may read. */
-static inline void count_add(_Atomic uint64_t *counter, uint64_t amount)
-{
-#if defined(__x86_64__)
-	__asm__("addq %1, %0" : "+m"(*counter) : "er"(amount)); /* Compilers make three instructions of it. */
-#else
-	store_relaxed(counter, load_relaxed(counter) + amount);
-#endif
 }
 
 /* Starts to take a cache line away from the other cores. */

@@ -4,7 +4,7 @@
 
 #include "base/common.h"
 
-#define COPY_INLINE_MAX 64
+#define COPY_INLINE_MAX P2PRMA_SMALL_MAX_
 
 /* More than COPY_INLINE_MAX bytes, which do not overlap. */
 void copy_large(void *to, const void *from, size_t length);

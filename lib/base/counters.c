@@ -7,7 +7,8 @@ void counters_merge(struct counters *sum, const struct counters *part)
 {
 	for (int path = 0; path < PATH_COUNT; path++)
 		for (int route = 0; route < ROUTE_COUNT; route++)
-			traffic_merge(&sum->traffic[path][route], &part->traffic[path][route]);
+			traffic_add(&sum->traffic[path][route], load_relaxed(&part->traffic[path][route].operations),
+				    load_relaxed(&part->traffic[path][route].bytes));
 	for (int event = 0; event < EVENT_COUNT; event++)
 		count_event(sum, event, load_relaxed(&part->events[event]));
 }

@@ -35,18 +35,13 @@ struct counters {
 
 static inline void traffic_add(struct traffic *traffic, uint64_t operations, uint64_t bytes)
 {
-	count_add(&traffic->operations, operations);
-	count_add(&traffic->bytes, bytes);
-}
-
-static inline void traffic_merge(struct traffic *sum, const struct traffic *part)
-{
-	traffic_add(sum, load_relaxed(&part->operations), load_relaxed(&part->bytes));
+	p2prma_count_(&traffic->operations, operations);
+	p2prma_count_(&traffic->bytes, bytes);
 }
 
 static inline void count_event(struct counters *counters, enum event event, uint64_t amount)
 {
-	count_add(&counters->events[event], amount);
+	p2prma_count_(&counters->events[event], amount);
 }
 
 void counters_merge(struct counters *sum, const struct counters *part);

@@ -92,7 +92,7 @@ bool slot_revoke(struct slot *slot)
 	atomic_store(&slot->key, 0);
 	if (!(uint32_t)atomic_load(&slot->users))
 		return false;
-	/* Pairs with the compiler barrier in direct_enter. */
+	/* Pairs with the compiler barrier in p2prma_enter_. */
 	syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL_EXPEDITED, 0, 0);
 	return true;
 }
@@ -101,7 +101,7 @@ bool slots_hazard_on(struct slots *slots, uint64_t key)
 {
 	struct hazard *hazard;
 	LIST_FOREACH(hazard, &slots->hazards, in_slots)
-		if (load_acquire(&hazard->slot->signal) == key) /* Pairs with direct_leave. */
+		if (load_acquire(&hazard->slot->signal) == key) /* Pairs with p2prma_leave_. */
 			return true;
 	return false;
 }

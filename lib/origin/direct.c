@@ -22,7 +22,7 @@ struct spans {
 
 int direct_fault(const p2prma_remote *remote)
 {
-	if (load_relaxed(remote->life) > FUTEX_TID_MASK)
+	if (__atomic_load_n(remote->head.life, __ATOMIC_RELAXED) > FUTEX_TID_MASK)
 		return fault(ECONNRESET, "its process has ended");
 	return refusal_fault(REFUSED_STALE);
 }
@@ -45,7 +45,7 @@ static ssize_t kernel_copy(const struct spans *spans)
 {
 	/* The service thread's id: it outlives the main thread, and the kernel clears it before the id can be reused.
 	 */
-	pid_t thread = (pid_t)(load_relaxed(spans->remote->life) & FUTEX_TID_MASK);
+	pid_t thread = (pid_t)(__atomic_load_n(spans->remote->head.life, __ATOMIC_RELAXED) & FUTEX_TID_MASK);
 	struct peer *peer = spans->remote->peer;
 	bool small = spans->get && spans->count == 1 && spans->bytes <= PROC_READ_MAX;
 	int fd = small ? atomic_load(&peer->memory_fd) : -1;
@@ -90,11 +90,11 @@ static bool spans_add(struct spans *spans, size_t offset, char *local, size_t le
 static bool move_row(struct spans *spans, size_t offset, char *local, size_t length)
 {
 	const p2prma_remote *remote = spans->remote;
-	size_t start = MAX(offset, remote->mapped_start);
-	size_t end = MIN(offset + length, remote->mapped_start + remote->mapped_length);
+	size_t start = MAX(offset, remote->head.mapped_start);
+	size_t end = MIN(offset + length, remote->head.mapped_start + remote->mapped_length);
 	if (start >= end)
 		return spans_add(spans, offset, local, length);
-	char *mapped = remote->mapped_base + start, *middle = local + (start - offset);
+	char *mapped = remote->head.mapped_base + start, *middle = local + (start - offset);
 	copy_bytes(spans->get ? middle : mapped, spans->get ? mapped : middle, end - start);
 	return spans_add(spans, offset, local, start - offset) &&
 	       spans_add(spans, end, local + (end - offset), offset + length - end);
@@ -123,7 +123,7 @@ int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, c
 		size_t skipped;
 		struct tile piece = tile_piece(tile, done, DIRECT_PIECE_MAX, &skipped);
 		done += tile_bytes(&piece);
-		if (!direct_enter(hazard, remote))
+		if (!p2prma_enter_(hazard, remote))
 			status = direct_fault(remote);
 		else if (unlikely(tile->gpu))
 			status = gpu_apply(&piece, base + offset + skipped);
@@ -133,7 +133,7 @@ int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, c
 			status = -EAGAIN;
 		if (!status && done == total && signal_add)
 			slot_signal(remote->slot, signal_add);
-		direct_leave(hazard);
+		p2prma_leave_(hazard);
 	} while (!status && done < total);
 	return status;
 }

@@ -9,30 +9,13 @@
 /* The most that is copied under one hazard, which bounds how long a release waits. */
 #define DIRECT_PIECE_MAX (64 * MIB)
 
-/* Returns whether the region and its owner are still there. Either way, direct_leave follows. */
-static always_inline_ bool direct_enter(_Atomic uint64_t *hazard, const p2prma_remote *remote)
-{
-	uint64_t key = remote->target.key;
-
-	store_relaxed(hazard, key);
-	atomic_signal_fence(memory_order_seq_cst); /* Pairs with the membarrier in slot_revoke. */
-	/* Plain loads, which the barrier keeps fresh, fold into their comparisons. */
-	return likely(*(const uint64_t *)&remote->slot->key == key) &&
-	       likely(*(const uint32_t *)remote->life <= FUTEX_TID_MASK);
-}
-
-static always_inline_ void direct_leave(_Atomic uint64_t *hazard)
-{
-	store_release(hazard, 0); /* Pairs with slots_hazard_on. */
-}
-
-/* The fault for a direct_enter that failed. */
+/* The fault for a p2prma_enter_ that failed. */
 int direct_fault(const p2prma_remote *remote);
 
 /* Whether an attached remote's range is all mapped. */
 static inline bool direct_maps(const p2prma_remote *remote, size_t offset, size_t extent)
 {
-	return remote->window && range_fits(offset - remote->mapped_start, extent, remote->mapped_length);
+	return remote->window && range_fits(offset - remote->head.mapped_start, extent, remote->mapped_length);
 }
 
 /*

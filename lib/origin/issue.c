@@ -174,7 +174,8 @@ static void run_direct(struct link *link, struct operation *operation)
 	p2prma_remote *remote = operation->remote;
 	char *base = NULL;
 	if (operation->route == ROUTE_MAPPED)
-		base = unlikely(remote->ticket) ? link_borrow(link, remote, operation->tile.gpu) : remote->mapped_base;
+		base = unlikely(remote->ticket) ? link_borrow(link, remote, operation->tile.gpu)
+						: remote->head.mapped_base;
 	if (!base && involves_gpu(operation)) {
 		operation->route = ROUTE_STAGED;
 		return;

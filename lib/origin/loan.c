@@ -45,8 +45,8 @@ char *link_borrow(struct link *link, const p2prma_remote *remote, struct gpu *gp
 	while (loan && (loan->ticket.key != remote->ticket->key || loan->gpu != gpu))
 		loan = loan->next;
 	if (!loan) {
-		loan = direct_enter(link->hazard, remote) ? borrow(link, remote, gpu) : NULL;
-		direct_leave(link->hazard);
+		loan = p2prma_enter_(link->hazard, remote) ? borrow(link, remote, gpu) : NULL;
+		p2prma_leave_(link->hazard);
 	}
 	return loan && loan->base ? loan->base + (remote->owner_address - loan->ticket.base) : NULL;
 }

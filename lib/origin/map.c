@@ -78,7 +78,7 @@ int p2prma_remote_map(p2prma_remote *remote, int timeout_ms, void **data)
 		return surface(refusal_fault(REFUSED_STALE));
 	if (!remote->window)
 		return fail(ENOMEM, "cannot map the owner's memory; check ulimit -v and vm.max_map_count");
-	uint64_t offset = remote->window->offset + (uint64_t)(remote->mapped_base - remote->window->address);
+	uint64_t offset = remote->window->offset + (uint64_t)(remote->head.mapped_base - remote->window->address);
 	pthread_mutex_lock(&remote->peer->origin->lock);
 	status = remote->view ? 0 : open_view(remote, offset);
 	if (!status)

@@ -50,20 +50,14 @@ bool queue_wait(p2prma_queue *queue, bool (*done)(p2prma_queue *queue, void *arg
 	return ready;
 }
 
-static always_inline_ bool is_settled(const p2prma_queue *queue)
-{
-	atomic_thread_fence(memory_order_acquire); /* For mapped gets; pairs with the fence in drain_stores. */
-	return *(const uint64_t *)&queue->lane_stores.operations == queue->settled_at;
-}
-
 /* A direct store may still be in this core's buffer, where a later load would overtake it. Returns whether that was
  * all. */
 static bool drain_stores(p2prma_queue *queue)
 {
 	atomic_thread_fence(memory_order_seq_cst); /* Pairs with this same fence in other origins. */
-	if (queue->settled_at == UINT64_MAX)
+	if (queue->head.settled_at == UINT64_MAX)
 		return false;
-	queue->settled_at = load_relaxed(&queue->lane_stores.operations);
+	queue->head.settled_at = queue->head.operations[1];
 	return true;
 }
 
@@ -72,7 +66,7 @@ int p2prma_fence(p2prma_queue *queue)
 	int status = check_call(queue, queue->origin->host);
 	if (status)
 		return status;
-	if (is_settled(queue) || drain_stores(queue))
+	if (p2prma_is_settled_(queue) || drain_stores(queue))
 		return 0;
 	queue_lock(queue);
 	struct link *link;
@@ -98,7 +92,7 @@ static bool is_idle(p2prma_queue *queue, void *status)
 	if (!TAILQ_EMPTY(&queue->busy))
 		return false;
 	*(int *)status = queue_report(queue);
-	queue->settled_at = load_relaxed(&queue->lane_stores.operations);
+	queue->head.settled_at = queue->head.operations[1];
 	return true;
 }
 
@@ -107,7 +101,7 @@ static never_inline int flush_slowly(p2prma_queue *queue, int timeout_ms)
 	int status = host_check(queue->origin->host);
 	if (status || drain_stores(queue))
 		return status;
-	count_add(&queue->waits, 1);
+	p2prma_count_(&queue->waits, 1);
 	queue_lock(queue);
 	struct link *link;
 	TAILQ_FOREACH(link, &queue->busy, in_busy) {
@@ -125,7 +119,7 @@ hot_entry int p2prma_flush(p2prma_queue *queue, int timeout_ms)
 {
 	if (unlikely(!queue))
 		return fail(EINVAL, "the queue is NULL");
-	return likely(is_settled(queue)) ? 0 : flush_slowly(queue, timeout_ms);
+	return likely(p2prma_is_settled_(queue)) ? 0 : flush_slowly(queue, timeout_ms);
 }
 
 struct harvest {
@@ -166,7 +160,7 @@ int p2prma_queue_poll(p2prma_queue *queue, p2prma_completion *completions, size_
 	if (status)
 		return status;
 	struct harvest harvest = {completions, max, 0};
-	count_add(&queue->waits, 1);
+	p2prma_count_(&queue->waits, 1);
 	queue_lock(queue);
 	if (queue->has_room_news)
 		timeout_ms = 0;
@@ -255,8 +249,10 @@ int p2prma_queue_open(p2prma_context *context, p2prma_queue **opened)
 void queue_add_counters(const p2prma_queue *queue, struct counters *sum)
 {
 	counters_merge(sum, &queue->counters);
-	traffic_merge(&sum->traffic[PATH_SHM][ROUTE_MAPPED], &queue->lane_stores);
-	traffic_merge(&sum->traffic[PATH_SHM][ROUTE_MAPPED], &queue->lane_fetches);
+	for (int undrained = 0; undrained < 2; undrained++)
+		traffic_add(&sum->traffic[PATH_SHM][ROUTE_MAPPED],
+			    __atomic_load_n(&queue->head.operations[undrained], __ATOMIC_RELAXED),
+			    __atomic_load_n(&queue->head.bytes[undrained], __ATOMIC_RELAXED));
 }
 
 int p2prma_queue_close(p2prma_queue *queue)

@@ -132,8 +132,7 @@ struct run {
 
 struct p2prma_queue {
 	/* The user's own. */
-	uint64_t settled_at; /* A flush has nothing to do while there have been just so many lane stores. */
-	struct traffic lane_stores, lane_fetches;
+	struct p2prma_queue_head_ head;
 	struct link **links; /* By peer number. */
 	uint32_t link_count;
 	struct lock lock;
@@ -169,9 +168,6 @@ struct p2prma_queue {
 	/* An open lane holds its link's hazard. Only the queue's user opens one; anyone with the lock closes it. */
 	_Atomic uint64_t *_Atomic lanes[LANES][LANE_KINDS];
 };
-
-_Static_assert(offsetof(p2prma_queue, settled_at) == 0 && offsetof(p2prma_queue, lane_stores.operations) == 8,
-	       "programs compare these two, in the p2prma_flush of p2prma.h");
 
 static inline bool queue_unpark(p2prma_queue *queue)
 {
@@ -221,7 +217,7 @@ static inline void link_set_lane(const struct link *link, enum lane_kind kind, b
 /* For the queue's user, after any operation that did not take a lane. */
 static inline void queue_unsettle(p2prma_queue *queue)
 {
-	queue->settled_at = UINT64_MAX;
+	queue->head.settled_at = UINT64_MAX;
 }
 
 static inline bool link_has_room(const struct link *link)

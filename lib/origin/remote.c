@@ -214,14 +214,14 @@ static void map_shared_pages(p2prma_remote *remote, const struct segment *segmen
 	uintptr_t start = MAX(first, shared), end = MIN(first + remote->length, shared + segment->size);
 	if (!segment->size || start > end || !(remote->window = window_hold(remote->peer, segment)))
 		return;
-	remote->mapped_base = remote->window->address + (ptrdiff_t)(first - shared);
-	store_relaxed(&remote->mapped_start, start - first);
+	remote->head.mapped_base = remote->window->address + (ptrdiff_t)(first - shared);
+	__atomic_store_n(&remote->head.mapped_start, start - first, __ATOMIC_RELAXED);
 	remote->mapped_length = end - start;
 	for (int stores = 0; stores < 2; stores++) {
 		size_t reach = remote->flags & (stores ? P2PRMA_WRITE : P2PRMA_READ) ? end - start : 0;
-		/* These pair with the loads in reaches and reaches_small. */
+		/* These pair with the loads in reaches and p2prma_reaches_small_. */
 		store_release(&remote->reach[stores], reach);
-		store_release(&remote->small_reach[stores], small_reach(reach));
+		__atomic_store_n(&remote->head.small_reach[stores], small_reach(reach), __ATOMIC_RELEASE);
 	}
 }
 
@@ -257,7 +257,8 @@ static bool attach(p2prma_remote *remote)
 	remote->slot = slot;
 	remote->ticket = ticket;
 	remote->ticket_slot = ticket ? peer_slot(remote->peer, (uint32_t)ticket->slot) : NULL;
-	remote->life = store_life_word(remote->peer->header);
+	remote->head.live_key = (const uint64_t *)&slot->key;
+	remote->head.life = (const uint32_t *)store_life_word(remote->peer->header);
 	map_shared_pages(remote, &segment);
 	return true;
 }
@@ -265,11 +266,11 @@ static bool attach(p2prma_remote *remote)
 /* Reading is enough: it maps many pages at a time, and shared memory's are then writable too. */
 static void map_warm_pages(const p2prma_remote *remote)
 {
-	uintptr_t first = (uintptr_t)remote->owner_address, mapped = first + remote->mapped_start;
+	uintptr_t first = (uintptr_t)remote->owner_address, mapped = first + remote->head.mapped_start;
 	uintptr_t start = MAX(load_relaxed(&remote->slot->warm_start), mapped);
 	uintptr_t end = MIN(load_relaxed(&remote->slot->warm_end), mapped + remote->mapped_length);
 	if (start < end)
-		pages_fault_in(remote->mapped_base + (start - first), end - start, false);
+		pages_fault_in(remote->head.mapped_base + (start - first), end - start, false);
 }
 
 void remote_attach_now(p2prma_remote *remote)
@@ -299,8 +300,8 @@ int p2prma_remote_import(p2prma_context *context, const p2prma_handle *handle, p
 	if (peer) {
 		peer->holders++;
 		*remote = (p2prma_remote){
+			.head = {.lane_place = offsetof(p2prma_queue, lanes[peer_lane(peer)]), .key = fields.key},
 			.peer = peer,
-			.lane_place = (uint32_t)offsetof(p2prma_queue, lanes[peer_lane(peer)]),
 			.flags = rights_hide(fields.flags),
 			.target = {.key = fields.key,
 				   .address = fields.address,

@@ -54,16 +54,11 @@ static inline uint32_t peer_lane(const struct peer *peer)
 enum attachment { UNATTACHED, ATTACHED, NEVER_ATTACHED };
 
 struct p2prma_remote {
+	struct p2prma_remote_head_ head;
 	struct peer *peer;
-	uint32_t lane_place; /* The offset of its lanes in any queue. */
-	uint32_t flags;	     /* As in its handle, after rights_hide. */
-	/* For gets and for puts, and set last: how many bytes from `mapped_start` they may reach, and small ones start
-	 * in. */
-	_Atomic size_t reach[2], small_reach[2];
-	_Atomic size_t mapped_start;
-	char *mapped_base; /* Where offset 0 would be. */
+	uint32_t flags;		 /* As in its handle, after rights_hide. */
+	_Atomic size_t reach[2]; /* For gets and for puts, and set last: how many bytes from `mapped_start`. */
 	struct slot *slot;
-	const _Atomic uint32_t *life;
 	struct target target;
 	size_t length;
 	uint64_t serial; /* A multiple of four that no other import in this process has had. */

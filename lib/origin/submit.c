@@ -208,16 +208,17 @@ static bool take_lane(p2prma_queue *queue, const struct operation *operation)
 {
 	const p2prma_remote *remote = operation->remote;
 	const struct tile *tile = &operation->tile;
-	struct visit visit;
-	if (!reaches(remote, operation->offset, operation->extent, action_has_source(tile->action)) ||
-	    operation->notice_length || tile->gpu || tile_bytes(tile) > DIRECT_PIECE_MAX ||
-	    (operation->cookie && queue->cookies == P2PRMA_QUEUE_DEPTH) ||
-	    !visit_begin(queue, remote, operation->offset, operation->signals ? LANE_ORDERED : LANE_PLAIN, &visit))
+	if (operation->notice_length || tile->gpu || tile_bytes(tile) > DIRECT_PIECE_MAX ||
+	    (operation->cookie && queue->cookies == P2PRMA_QUEUE_DEPTH))
 		return false;
-	tile_apply(tile, visit.at);
+	void *hazard = lane_begin(queue, remote, operation->offset, operation->extent, action_has_source(tile->action),
+				  operation->signals ? LANE_ORDERED : LANE_PLAIN);
+	if (!hazard)
+		return false;
+	tile_apply(tile, p2prma_at_(remote, operation->offset));
 	if (operation->signals)
 		slot_signal(remote->slot, operation->signal_add);
-	visit_end(queue, &visit, tile_bytes(tile), true);
+	p2prma_end_(queue, hazard, tile_bytes(tile), true);
 	if (operation->cookie) {
 		queue->cookies++;
 		queue_complete(queue, operation->cookie, 0);

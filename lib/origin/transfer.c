@@ -9,12 +9,12 @@
 static always_inline_ int transfer_any(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local,
 				       size_t length, bool put)
 {
-	struct visit visit;
-	if (!reaches(remote, offset, length, put) || length > DIRECT_PIECE_MAX ||
-	    !visit_begin(queue, remote, offset, LANE_PLAIN, &visit))
+	void *hazard = length <= DIRECT_PIECE_MAX ? lane_begin(queue, remote, offset, length, put, LANE_PLAIN) : NULL;
+	if (!hazard)
 		return (put ? express_put : express_get)(queue, remote, offset, local, length);
-	copy_bytes(put ? visit.at : local, put ? local : visit.at, length);
-	return visit_end(queue, &visit, length, put);
+	char *at = p2prma_at_(remote, offset);
+	copy_bytes(put ? at : local, put ? local : at, length);
+	return p2prma_end_(queue, hazard, length, put);
 }
 
 static never_inline int put_any(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local, size_t length)
@@ -64,15 +64,16 @@ static never_inline hot_entry int get_in_run(p2prma_queue *queue, p2prma_remote 
 static always_inline_ int transfer(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local,
 				   size_t length, bool put)
 {
-	struct visit visit;
 	if (rarely(!remote) || rarely(!queue) || rarely(!local))
 		return queue_post_transfer(queue, remote, offset, local, length, put, NULL);
-	if (rarely(!reaches_small(remote, offset, put)))
+	if (rarely(!p2prma_reaches_small_(remote, offset, put)))
 		return (put ? put_in_run : get_in_run)(queue, remote, offset, local, length);
-	if (rarely(length > COPY_INLINE_MAX) || !visit_begin(queue, remote, offset, LANE_PLAIN, &visit))
+	void *hazard = rarely(length > COPY_INLINE_MAX) ? NULL : p2prma_begin_(queue, remote, LANE_PLAIN);
+	if (unlikely(!hazard))
 		return (put ? put_any : get_any)(queue, remote, offset, local, length);
-	copy_small(put ? visit.at : local, put ? local : visit.at, length);
-	return visit_end(queue, &visit, length, put);
+	char *at = p2prma_at_(remote, offset);
+	copy_small(put ? at : local, put ? local : at, length);
+	return p2prma_end_(queue, hazard, length, put);
 }
 
 hot_entry int p2prma_put(p2prma_queue *queue, p2prma_remote *remote, size_t offset, const void *source, size_t length)
@@ -88,15 +89,16 @@ hot_entry int p2prma_get(p2prma_queue *queue, p2prma_remote *remote, size_t offs
 static always_inline_ int transfer_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local,
 					  size_t length, bool put, uint64_t add)
 {
-	struct visit visit;
-	if (!queue || !remote || (!local && length) || length > DIRECT_PIECE_MAX ||
-	    !reaches(remote, offset, length, put) || !visit_begin(queue, remote, offset, LANE_ORDERED, &visit))
+	bool may_map = queue && remote && (local || !length) && length <= DIRECT_PIECE_MAX;
+	void *hazard = may_map ? lane_begin(queue, remote, offset, length, put, LANE_ORDERED) : NULL;
+	if (!hazard)
 		return queue_post_transfer(queue, remote, offset, local, length, put, &add);
+	char *at = p2prma_at_(remote, offset);
 	if (local)
-		copy_bytes(put ? visit.at : local, put ? local : visit.at, length);
+		copy_bytes(put ? at : local, put ? local : at, length);
 	prefetch_for_write(&remote->slot->signal); /* Or its line would be asked for only once the data's had come. */
-	slot_signal(remote->slot, add);
-	return visit_end(queue, &visit, length, false);
+	slot_signal(remote->slot, add);		   /* A locked instruction, which drains the stores. */
+	return p2prma_end_(queue, hazard, length, false);
 }
 
 int p2prma_put_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset, const void *source, size_t length,
@@ -127,35 +129,36 @@ static never_inline int post_atomic(p2prma_queue *queue, p2prma_remote *remote, 
 	return queue_post(queue, &op, false);
 }
 
-static always_inline_ bool visit_word(p2prma_queue *queue, p2prma_remote *remote, size_t offset, bool fetches,
-				      struct visit *visit)
+static always_inline_ void *begin_on_word(p2prma_queue *queue, p2prma_remote *remote, size_t offset, bool fetches)
 {
-	return likely(queue) && likely(remote) && (likely(remote->flags & P2PRMA_READ) || !fetches) &&
-	       likely(!((remote->target.address + offset) % sizeof(uint64_t))) &&
-	       (likely(reaches_small(remote, offset, true)) || reaches(remote, offset, sizeof(uint64_t), true)) &&
-	       visit_begin(queue, remote, offset, LANE_PLAIN, visit);
+	if (rarely(!queue) || rarely(!remote) || (rarely(!(remote->flags & P2PRMA_READ)) && fetches) ||
+	    rarely((remote->target.address + offset) % sizeof(uint64_t)))
+		return NULL;
+	return likely(p2prma_reaches_small_(remote, offset, true))
+		       ? p2prma_begin_(queue, remote, LANE_PLAIN)
+		       : lane_begin(queue, remote, offset, sizeof(uint64_t), true, LANE_PLAIN);
 }
 
 hot_entry int p2prma_fetch_add(p2prma_queue *queue, p2prma_remote *remote, size_t offset, uint64_t add,
 			       uint64_t *previous)
 {
-	struct visit visit;
-	if (unlikely(!visit_word(queue, remote, offset, previous, &visit)))
+	void *hazard = begin_on_word(queue, remote, offset, previous);
+	if (unlikely(!hazard))
 		return post_atomic(queue, remote, offset, add, NULL, previous);
-	uint64_t old = atomic_fetch_add((_Atomic uint64_t *)visit.at, add);
+	uint64_t old = atomic_fetch_add((_Atomic uint64_t *)p2prma_at_(remote, offset), add);
 	if (likely(previous))
 		*previous = old;
-	return visit_end(queue, &visit, sizeof(old), false);
+	return p2prma_end_(queue, hazard, sizeof(old), false);
 }
 
 int p2prma_compare_swap(p2prma_queue *queue, p2prma_remote *remote, size_t offset, uint64_t expected, uint64_t desired,
 			uint64_t *previous)
 {
-	struct visit visit;
-	if (unlikely(!visit_word(queue, remote, offset, previous, &visit)))
+	void *hazard = begin_on_word(queue, remote, offset, previous);
+	if (unlikely(!hazard))
 		return post_atomic(queue, remote, offset, desired, &(uint64_t){expected}, previous);
-	atomic_compare_exchange_strong((_Atomic uint64_t *)visit.at, &expected, desired);
+	atomic_compare_exchange_strong((_Atomic uint64_t *)p2prma_at_(remote, offset), &expected, desired);
 	if (previous)
 		*previous = expected;
-	return visit_end(queue, &visit, sizeof(expected), false);
+	return p2prma_end_(queue, hazard, sizeof(expected), false);
 }

@@ -7,7 +7,7 @@
 #include <sys/socket.h>
 
 /* Records go in batches: small enough that the reader works while the writer does, large enough to pay for a cell. */
-#define BATCH_MIN (2 * KIB)
+#define BATCH_MIN (3 * KIB / 2)
 #define BATCH_RECORDS 4
 #define PREFETCHED_MAX (8 * KIB)
 /* Prefetchers stop at a page's end, so the reader's does not take the lines that the writer is about to fill. */
