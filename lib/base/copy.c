@@ -7,11 +7,9 @@
 /* Between these, libc's memcpy is as good as any. */
 #define FORWARD_MAX (3 * KIB)
 #define STRING_MIN (512 * KIB)
+#define UNCACHED_MIN (16 * MIB) /* It would only push everything else out of the caches. */
 
-#define FAR (16 * MIB)		/* So much would only push everything else out of the caches. */
-#define WALK_STEP_MIN KIB	/* Shorter copies are not worth watching. */
-#define UNCACHED_MIN (16 * KIB) /* Shorter ones do not make up for the wait at the end. */
-#define READ_AHEAD (4 * KIB)	/* The processor's own prefetcher stops at each page's end. */
+#define WALK_STEP_MIN (32 * KIB) /* A shorter copy does not make up for the wait at the end of an uncached one. */
 
 #define with_avx __attribute__((target("avx2")))
 
@@ -21,29 +19,17 @@ static with_avx always_inline_ void copy_vector(char *to, const char *from)
 }
 
 /* libc copies some alignments backwards, which defeats the prefetcher over a run of rows or messages. */
-static with_avx always_inline_ void copy_vectors(char *to, const char *from, size_t length, bool reads_ahead)
+static with_avx void copy_forward(char *to, const char *from, size_t length)
 {
 	copy_vector(to, from);
 	size_t at = 32 - (uintptr_t)to % 32;
 	for (; at + 64 <= length; at += 64) {
-		if (reads_ahead)
-			__builtin_prefetch(from + at + READ_AHEAD, 0, 2);
 		copy_vector(to + at, from + at);
 		copy_vector(to + at + 32, from + at + 32);
 	}
 	if (at + 32 < length)
 		copy_vector(to + at, from + at);
 	copy_vector(to + length - 32, from + length - 32);
-}
-
-static with_avx void copy_forward(char *to, const char *from, size_t length)
-{
-	copy_vectors(to, from, length, false);
-}
-
-static with_avx void copy_reading_ahead(char *to, const char *from, size_t length)
-{
-	copy_vectors(to, from, length, true);
 }
 
 /* Whole words go out uncached too, so that rows which meet in a line still never read it. */
@@ -61,7 +47,7 @@ static char *stream_words(char *to, const char *from, size_t length)
 
 static with_avx void pack_uncached(char *to, const char *from, size_t stride, size_t width, size_t rows)
 {
-	size_t ahead = rows > 1 && width < READ_AHEAD ? READ_AHEAD / width * stride : READ_AHEAD;
+	size_t ahead = rows > 1 && width < 4 * KIB ? 4 * KIB / width * stride : 4 * KIB;
 	for (; rows--; from += stride) {
 		size_t at = -(uintptr_t)to % 32;
 		stream_words(to, from, at);
@@ -89,35 +75,23 @@ static bool walks_far(const char *to, size_t length)
 		size_t length;
 	} walk;
 	bool carries_on = (uintptr_t)to - walk.end <= length;
-	walk.length = MIN((carries_on ? walk.length : walk.length / 2) + length, 2 * FAR);
+	walk.length = MIN((carries_on ? walk.length : walk.length / 2) + length, 2 * UNCACHED_MIN);
 	walk.end = (uintptr_t)to + length;
-	return length >= FAR || (carries_on && walk.length >= FAR);
+	return length >= UNCACHED_MIN || (carries_on && walk.length >= UNCACHED_MIN);
 }
 
-static never_inline void copy_long(char *to, const char *from, size_t length)
+void copy_large(void *to, const void *from, size_t length)
 {
-	bool far = walks_far(to, length);
-	if (far && length >= UNCACHED_MIN)
-		pack_uncached(to, from, 0, length, 1);
-	else if (far)
-		copy_reading_ahead(to, from, length);
-	else if (length <= FORWARD_MAX)
+	bool avx = __builtin_cpu_supports("avx2");
+	if (avx && length <= FORWARD_MAX)
 		copy_forward(to, from, length);
+	else if (avx && length >= WALK_STEP_MIN && walks_far(to, length))
+		pack_uncached(to, from, 0, length, 1);
 	/* A string move writes whole lines without reading them first, but some processors crawl at such a distance. */
 	else if (length >= STRING_MIN && ((uintptr_t)to - (uintptr_t)from - 1) % (4 * KIB) >= CACHE_LINE - 1)
 		__asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(length) : : "memory");
 	else
 		memcpy(to, from, length);
-}
-
-void copy_large(void *to, const void *from, size_t length)
-{
-	if (unlikely(!__builtin_cpu_supports("avx2")))
-		memcpy(to, from, length);
-	else if (length < WALK_STEP_MIN)
-		copy_forward(to, from, length);
-	else
-		copy_long(to, from, length);
 }
 #else
 void copy_large(void *to, const void *from, size_t length)

@@ -11,6 +11,7 @@
 #include <sys/mman.h>
 
 #define BUFFER_SIZE (64 * KIB)
+#define CALL_MAX (2 * MIB) /* A longer system call would keep a lock for more than a time slice. */
 #define BORROWED_MAX (256 * KIB)
 #define GAPS_MAX 16
 #define GAP_BYTES_MAX MIB
@@ -147,7 +148,7 @@ static size_t tcp_send_direct(struct channel *channel, const char *bytes, size_t
 	size_t gap_bytes = (size_t)(channel->out_end - tcp->out_buffer) - BUFFER_SIZE;
 	if (!lent || tcp->congested || length > BORROWED_MAX || channel->borrowed == GAPS_MAX ||
 	    gap_bytes + length > GAP_BYTES_MAX)
-		return transmit(tcp, bytes, length, MSG_MORE);
+		return transmit(tcp, bytes, MIN(length, CALL_MAX), MSG_MORE);
 	tcp->gaps[channel->borrowed++] = (struct gap){channel->out, bytes, length};
 	channel->out += length;
 	channel->out_end += length;
@@ -206,9 +207,10 @@ static ssize_t tcp_receive_direct(struct channel *channel, char *bytes, size_t l
 	consume_peeked(tcp);
 	tcp->streaming = true;
 	tcp->read_ahead = READ_AHEAD_MIN;
-	struct iovec parts[] = {{bytes, length}, {tcp->in_buffer, tcp->read_ahead}};
+	struct iovec parts[] = {{bytes, MIN(length, CALL_MAX)},
+				{tcp->in_buffer, length > CALL_MAX ? 0 : tcp->read_ahead}};
 	ssize_t got = recvmsg(tcp->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
-	tcp->quiet_until = length > (size_t)MAX(got, 0) + QUIET_BYTES_MIN ? clock_now() + QUIET_TIME : 0;
+	tcp->quiet_until = parts->iov_len > (size_t)MAX(got, 0) + QUIET_BYTES_MIN ? clock_now() + QUIET_TIME : 0;
 	if (got <= 0)
 		return receive_fault(tcp, got);
 	size_t payload = MIN((size_t)got, length);
