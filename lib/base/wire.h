@@ -32,7 +32,8 @@ enum {
 			   */
 	ACTION_AIM,	  /* A header's first two words: the region for the short requests that follow. */
 	ACTION_SHORT_PUT, /* A short_request, and then its bytes. */
-	ACTION_SHORT_GET
+	ACTION_SHORT_GET,
+	ACTION_SHORT_SIGNAL /* A short put with the amount to add before its bytes. */
 };
 
 #define AIM_SIZE (2 * sizeof(uint64_t))

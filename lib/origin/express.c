@@ -37,58 +37,78 @@ static always_inline_ struct operation *find_record(struct link *link, enum rout
 	return record;
 }
 
-static always_inline_ bool start_served(const struct run *run, const p2prma_remote *remote, size_t offset, char *local,
-					size_t length, bool put)
+/* A put or get, as its caller gave it. */
+struct transfer {
+	const p2prma_remote *remote;
+	size_t offset;
+	char *local;
+	size_t length;
+	bool put, signals;
+	uint64_t signal_add;
+};
+
+static always_inline_ bool start_served(const struct run *run, const struct transfer *transfer)
 {
-	struct channel *channel = run->channel;
+	const p2prma_remote *remote = transfer->remote;
+	unsigned action = transfer->signals ? ACTION_SHORT_SIGNAL : transfer->put ? ACTION_SHORT_PUT : ACTION_SHORT_GET;
 	if (rarely((remote->flags & HANDLE_SHARED) && run->link->hazard) ||
 	    rarely(remote->length > SHORT_OFFSET_LIMIT) ||
-	    !channel_reserve(channel, AIM_SIZE + short_size(length, put)))
+	    !channel_reserve(run->channel, AIM_SIZE + short_size(action, transfer->length)))
 		return false;
 	aim(run->link, &remote->target);
-	char *bytes = run_add_request(run, offset, local, length, put);
-	if (put)
-		channel_pack(channel, bytes, local, 0, length, 1);
+	wire_word *rest =
+		(wire_word *)run_add_request(run, action, transfer->offset, transfer->local, transfer->length);
+	if (transfer->signals)
+		*rest++ = transfer->signal_add;
+	if (transfer->put)
+		channel_pack(run->channel, (char *)rest, transfer->local, 0, transfer->length, 1);
 	return true;
 }
 
-static always_inline_ bool start_moved(const struct run *run, const p2prma_remote *remote, size_t offset, char *local,
-				       size_t length, bool put)
+static always_inline_ bool start_moved(const struct run *run, const struct transfer *transfer)
 {
 	struct link *link = run->link;
 	struct channel *channel = run->channel;
-	if (link->path != PATH_VERBS || length > P2PRMA_COPY_MAX ||
-	    !channel->ops->move(channel, &remote->target, offset, local, length, !put))
+	if (link->path != PATH_VERBS || transfer->length > P2PRMA_COPY_MAX ||
+	    !channel->ops->move(channel, &transfer->remote->target, transfer->offset, transfer->local, transfer->length,
+				!transfer->put))
 		return false;
-	traffic_add(run->traffic, 1, length);
+	traffic_add(run->traffic, 1, transfer->length);
 	run->record->end_move = channel->moves_posted;
 	run->record->request_after_moves = link->request_after_moves = link->requests;
 	return true;
 }
 
-/* Beyond what may be held for batching, the loop must already know that it has to send. */
-static always_inline_ size_t longest_short(const struct link *link)
+static always_inline_ bool link_takes(const struct link *link, const struct transfer *transfer)
 {
-	return link->push_soon ? MIN(SHORT_WIDTH_MAX, piece_limit(link->channel->chunk, P2PRMA_PUT)) : P2PRMA_COPY_MAX;
+	if (unlikely(!link || !link->express))
+		return false;
+	if (transfer->signals && (rarely(link->failures != link->failures_reported) || rarely(link->forgive_due)))
+		return false;
+	/* Beyond what may be held for batching, it must be sent at once, or the loop must already know to. */
+	return likely(transfer->length <= P2PRMA_COPY_MAX) ||
+	       ((transfer->signals || link->push_soon) &&
+		transfer->length <= MIN(SHORT_WIDTH_MAX, piece_limit(link->channel->chunk, P2PRMA_PUT)));
 }
 
-/* Posts the operation, and sets up the queue's run. False: it has to go the general way. */
-static always_inline_ bool start_run(struct link *link, const p2prma_remote *remote, size_t offset, char *local,
-				     size_t length, bool put)
+/* Posts the transfer, and sets up the queue's run. False: it has to go the general way. */
+static always_inline_ bool start_run(struct link *link, const struct transfer *transfer)
 {
-	if (unlikely(!link || !link->express) || rarely(length > longest_short(link)))
+	if (!link_takes(link, transfer))
 		return false;
-	enum route route = route_choose(link, remote, put ? P2PRMA_PUT : P2PRMA_GET, length, 1, false);
+	const p2prma_remote *remote = transfer->remote;
+	enum route route = route_choose(link, remote, transfer->put ? P2PRMA_PUT : P2PRMA_GET, transfer->length, 1,
+					transfer->signals);
 	struct run run = {
-		.name = remote->serial + (route == ROUTE_SERVED ? RUN_SERVED_PUTS : RUN_MOVED_PUTS) + !put,
+		.name = remote->serial + (route == ROUTE_SERVED ? RUN_SERVED_PUTS : RUN_MOVED_PUTS) + !transfer->put,
 		.small_reach = small_reach(remote->length),
 		.link = link,
 		.channel = link->channel,
-		.record = find_record(link, route, length, put),
+		.record = find_record(link, route, transfer->length, transfer->put),
 		.traffic = &link->queue->counters.traffic[link->path][route],
 	};
 	if (unlikely(!run.record) ||
-	    !(route == ROUTE_SERVED ? start_served : start_moved)(&run, remote, offset, local, length, put))
+	    !(route == ROUTE_SERVED ? start_served(&run, transfer) : !transfer->signals && start_moved(&run, transfer)))
 		return false;
 	if (run.record != link->last)
 		link_append(link);
@@ -96,17 +116,24 @@ static always_inline_ bool start_run(struct link *link, const p2prma_remote *rem
 	return true;
 }
 
+/* Whether it is plainly right, and the queue has a place for its link. */
+static always_inline_ bool is_plain(const p2prma_queue *queue, const struct transfer *transfer)
+{
+	const p2prma_remote *remote = transfer->remote;
+	return likely(transfer->length) && !rarely(!range_fits(transfer->offset, transfer->length, remote->length)) &&
+	       !rarely(!(remote->flags & (transfer->put ? P2PRMA_WRITE : P2PRMA_READ))) &&
+	       !rarely(remote->peer->number >= queue->link_count);
+}
+
 static always_inline_ int express(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local, size_t length,
 				  bool put)
 {
-	uint32_t number = remote->peer->number;
+	const struct transfer transfer = {remote, offset, local, length, put, false, 0};
 	step_inside(queue);
 	bool posted = false, parked = load_relaxed(&queue->parked);
-	if (likely(length) && !rarely(!range_fits(offset, length, remote->length)) &&
-	    !rarely(!(remote->flags & (put ? P2PRMA_WRITE : P2PRMA_READ))) && !rarely(number >= queue->link_count) &&
-	    (parked || likely(lock_try(&queue->lock)))) {
-		struct link *link = queue->links[number];
-		posted = start_run(link, remote, offset, local, length, put);
+	if (is_plain(queue, &transfer) && (parked || likely(lock_try(&queue->lock)))) {
+		struct link *link = queue->links[remote->peer->number];
+		posted = start_run(link, &transfer);
 		queue_announce(queue); /* A move may reap the failure of an earlier one. */
 		if (!parked && posted && link->may_park)
 			store_release(&queue->parked, true); /* Pairs with queue_unpark. */
@@ -125,4 +152,24 @@ int express_put(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char 
 int express_get(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *destination, size_t length)
 {
 	return express(queue, remote, offset, destination, length, false);
+}
+
+int express_put_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *source, size_t length,
+		       uint64_t add)
+{
+	const struct transfer transfer = {remote, offset, source, length, true, true, add};
+	bool posted = false;
+	if (is_plain(queue, &transfer)) {
+		queue_lock(queue);
+		struct link *link = queue->links[remote->peer->number];
+		posted = start_run(link, &transfer);
+		if (posted) {
+			link->push_due = true;
+			if (length > P2PRMA_COPY_MAX) /* The caller will want its source back. */
+				link_settle(link);
+			link_set_going(link);
+		}
+		queue_publish(queue);
+	}
+	return posted ? 0 : queue_post_transfer(queue, remote, offset, source, length, true, &add);
 }

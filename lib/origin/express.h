@@ -11,6 +11,10 @@
 int express_put(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *source, size_t length);
 int express_get(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *destination, size_t length);
 
+/* With a signal, which is sent at once. */
+int express_put_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *source, size_t length,
+		       uint64_t add);
+
 enum run_kind { RUN_SERVED_PUTS, RUN_SERVED_GETS, RUN_MOVED_PUTS, RUN_MOVED_GETS };
 
 static always_inline_ void step_inside(p2prma_queue *queue)
@@ -24,9 +28,10 @@ static always_inline_ void step_outside(p2prma_queue *queue)
 	store_release(&queue->inside, false); /* Pairs with the load in try_enter. */
 }
 
-static always_inline_ size_t short_size(size_t length, bool put)
+static always_inline_ size_t short_size(unsigned action, size_t length)
 {
-	return sizeof(wire_word) + (put ? length : 0);
+	return sizeof(wire_word) + (action == ACTION_SHORT_SIGNAL ? sizeof(uint64_t) : 0) +
+	       (action == ACTION_SHORT_GET ? 0 : length);
 }
 
 static always_inline_ bool takes_get(const struct operation *record, size_t length)
@@ -34,20 +39,21 @@ static always_inline_ bool takes_get(const struct operation *record, size_t leng
 	return !rarely(record->tile.width != length) && !rarely(record->tile.rows == RUN_GETS_MAX);
 }
 
-/* Into reserved room. Returns where a put's bytes go. */
-static always_inline_ char *run_add_request(const struct run *run, size_t offset, char *local, size_t length, bool put)
+/* Into reserved room. Returns where what follows its word goes. */
+static always_inline_ char *run_add_request(const struct run *run, unsigned action, size_t offset, char *local,
+					    size_t length)
 {
 	struct link *link = run->link;
 	struct operation *record = run->record;
 	char *out = run->channel->out;
-	run->channel->out = out + short_size(length, put);
+	run->channel->out = out + short_size(action, length);
 	record->end_request = ++link->requests;
-	if (!put) {
+	if (action == ACTION_SHORT_GET) {
 		link->answer_expected = link->requests;
 		record->destinations[record->tile.rows++] = local;
 	}
 	traffic_add(run->traffic, 1, length);
-	*(wire_word *)out = short_request(put ? ACTION_SHORT_PUT : ACTION_SHORT_GET, offset, length);
+	*(wire_word *)out = short_request(action, offset, length);
 	return out + sizeof(wire_word);
 }
 
@@ -63,9 +69,11 @@ static always_inline_ uint64_t run_continued(const p2prma_queue *queue, const p2
 
 static always_inline_ bool run_serve(const struct run *run, size_t offset, char *local, size_t length, bool put)
 {
-	if (rarely(channel_room(run->channel) < short_size(length, put)) || (!put && !takes_get(run->record, length)))
+	unsigned action = put ? ACTION_SHORT_PUT : ACTION_SHORT_GET;
+	if (rarely(channel_room(run->channel) < short_size(action, length)) ||
+	    (!put && !takes_get(run->record, length)))
 		return false;
-	char *bytes = run_add_request(run, offset, local, length, put);
+	char *bytes = run_add_request(run, action, offset, local, length);
 	if (put)
 		copy_small(bytes, local, length);
 	return true;

@@ -75,6 +75,7 @@ struct link {
 
 	struct operation *first, *last, *unissued;
 	uint64_t appended, retired;
+	unsigned sends;		/* Every so many, it looks for replies. */
 	uint64_t fence, settle; /* Counts of records: before the last fence, and whose end somebody is waiting for. */
 	TAILQ_ENTRY(link) in_busy;
 	bool in_batch; /* Of one p2prma_submit. */
@@ -304,7 +305,9 @@ bool queue_wait(p2prma_queue *queue, bool (*done)(p2prma_queue *queue, void *arg
 void queue_make_inert(p2prma_queue *queue);
 void queue_add_counters(const p2prma_queue *queue, struct counters *sum);
 
-/* submit.c. The general way in, which waits for room. */
+/* submit.c. Sends what is due. It reads replies only when they may be in the way. */
+void link_set_going(struct link *link);
+/* The general way in, which waits for room. */
 int queue_post(p2prma_queue *queue, const p2prma_op *op, bool signals);
 /* The same for a contiguous put or get. `signal_add` may be NULL. */
 int queue_post_transfer(p2prma_queue *queue, p2prma_remote *remote, size_t offset, void *local, size_t length, bool put,

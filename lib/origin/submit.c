@@ -244,15 +244,14 @@ static int try_post(p2prma_queue *queue, const p2prma_op *op, bool signals, stru
 	return status;
 }
 
-/* Sends what is due. It reads replies only when they may be in the way. */
-static void set_going(struct link *link)
+void link_set_going(struct link *link)
 {
 	if (!link->first && !link->push_due)
 		return;
 	store_relaxed(&link->queue->user, pthread_self());
 	if (link->channel && link->push_due)
 		link_push(link);
-	if (link->dialing || link->push_due || link->appended % SETTLE_EVERY == 0)
+	if (link->dialing || link->push_due || ++link->sends % SETTLE_EVERY == 0)
 		link_step(link);
 	link_attend(link, false);
 }
@@ -275,7 +274,7 @@ int queue_post(p2prma_queue *queue, const p2prma_op *op, bool signals)
 		status = try_post(queue, op, signals, &link);
 		if (link) {
 			link->wants_room &= status != -EAGAIN; /* This caller waits, and needs no news. */
-			set_going(link);
+			link_set_going(link);
 		}
 		queue_unsettle(queue);
 		queue_publish(queue);
@@ -322,7 +321,7 @@ int p2prma_submit(p2prma_queue *queue, const p2prma_op *ops, size_t count)
 	for (; batched; batched = batched->next_in_batch) {
 		batched->in_batch = false;
 		batched->push_due |= batched->first != NULL;
-		set_going(batched);
+		link_set_going(batched);
 	}
 	queue_unsettle(queue);
 	queue_publish(queue);

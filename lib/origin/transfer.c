@@ -89,10 +89,11 @@ hot_entry int p2prma_get(p2prma_queue *queue, p2prma_remote *remote, size_t offs
 static always_inline_ int transfer_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local,
 					  size_t length, bool put, uint64_t add)
 {
-	bool may_map = queue && remote && (local || !length) && length <= DIRECT_PIECE_MAX;
-	void *hazard = may_map ? lane_begin(queue, remote, offset, length, put, LANE_ORDERED) : NULL;
+	bool is_sound = queue && remote && (local || !length) && length <= DIRECT_PIECE_MAX;
+	void *hazard = is_sound ? lane_begin(queue, remote, offset, length, put, LANE_ORDERED) : NULL;
 	if (!hazard)
-		return queue_post_transfer(queue, remote, offset, local, length, put, &add);
+		return is_sound && put ? express_put_signal(queue, remote, offset, local, length, add)
+				       : queue_post_transfer(queue, remote, offset, local, length, put, &add);
 	char *at = p2prma_at_(remote, offset);
 	if (local)
 		copy_bytes(put ? at : local, put ? local : at, length);

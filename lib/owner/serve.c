@@ -328,7 +328,7 @@ static int serve_request(struct session *session, struct request request)
 
 static bool is_short(unsigned action)
 {
-	return action == ACTION_SHORT_PUT || action == ACTION_SHORT_GET;
+	return action >= ACTION_SHORT_PUT && action <= ACTION_SHORT_SIGNAL;
 }
 
 /* Returns the cost of what it did, which is above 0; -EAGAIN; or a fault. */
@@ -356,7 +356,8 @@ static int serve_next(struct session *session)
 		return REQUEST_COST;
 	}
 	struct request request = session->aim;
-	request.action = action == ACTION_SHORT_PUT ? P2PRMA_PUT : P2PRMA_GET;
+	request.action = action == ACTION_SHORT_GET ? P2PRMA_GET : P2PRMA_PUT;
+	request.flags = action == ACTION_SHORT_SIGNAL ? REQUEST_SIGNAL : 0;
 	request.offset = short_offset(word);
 	request.width = short_width(word);
 	return serve_record(session, &request, size);
@@ -364,7 +365,7 @@ static int serve_next(struct session *session)
 
 /*
  * Runs the short requests at the front, and returns their cost. The first that is cut off, lacks room for its reply or
- * might be refused is left to serve_next.
+ * might be refused, or that signals, is left to serve_next.
  */
 static int serve_short(struct session *session)
 {

@@ -77,12 +77,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 /* Aims at a region, and adds a short request near its start or end. */
 static size_t add_short(uint8_t *data, size_t size, size_t max_size, unsigned seed)
 {
-	size_t width = 1 + draw(&seed, draw(&seed, 2) ? 8 : P2PRMA_COPY_MAX);
+	size_t width = 1 + draw(&seed, draw(&seed, 2) ? 8 : draw(&seed, 8) ? P2PRMA_COPY_MAX : SHORT_WIDTH_MAX);
 	size_t offset = draw(&seed, 2) ? 0 : LENGTH - width + draw(&seed, 2);
-	bool put = draw(&seed, 2);
+	unsigned action = ACTION_SHORT_PUT + (unsigned)draw(&seed, 3);
 	uint64_t words[] = {ACTION_AIM | (uint64_t)draw(&seed, REGIONS + 1) << 32, KEY,
-			    short_request(put ? ACTION_SHORT_PUT : ACTION_SHORT_GET, offset, width)};
-	size_t end = sizeof(words) + (put ? width : 0);
+			    short_request(action, offset, width)};
+	size_t end = sizeof(words) + (action == ACTION_SHORT_SIGNAL ? sizeof(uint64_t) : 0) +
+		     (action == ACTION_SHORT_GET ? 0 : width);
 	if (end > max_size - size)
 		return size;
 	memset(data + size, 1, end);

@@ -52,8 +52,9 @@ struct shm_channel {
 	char *unsent;
 	uint32_t cells_sent, cells_freed, cells_read, cells_told;
 	uint64_t bulk_read, bulk_told;
-	bool has_mailbox;     /* It is this end's turn. */
-	bool mailbox_written; /* And not looked at since. */
+	size_t last_length, expected; /* Of inbound sends. */
+	bool has_mailbox;	      /* It is this end's turn. */
+	bool mailbox_written;	      /* And not looked at since. */
 	uint64_t mailbox_pause, first_look_at;
 	size_t burst;	     /* How much of the bulk ring it has filled since it was last idle. */
 	uint64_t taken_end;  /* The lines from the head to here are in this core's cache. */

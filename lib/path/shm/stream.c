@@ -10,6 +10,7 @@
 #define BATCH_MIN (3 * KIB / 2)
 #define BATCH_RECORDS 4
 #define PREFETCHED_MAX (8 * KIB)
+#define EXPECTED_MAX 320
 /* Prefetchers stop at a page's end, so the reader's does not take the lines that the writer is about to fill. */
 #define SEGMENT_ALIGNMENT (4 * KIB)
 #define TAKE_AHEAD_MAX (32 * KIB)
@@ -62,7 +63,7 @@ static void publish(struct shm_channel *shm)
 		return;
 	struct cell *cell = &shm->outbound->cells[shm->cells_sent++ % SHM_CELLS];
 	uint32_t number = shm->cells_sent;
-	if (shm->has_mailbox && (length <= sizeof(cell->bytes) || shm->owner)) {
+	if (shm->has_mailbox && (length < BATCH_MIN || shm->owner)) {
 		cell = &shm->rings->mailbox;
 		number = mailbox_number(shm, number, true);
 		shm->has_mailbox = false;
@@ -112,7 +113,7 @@ static bool claim(struct shm_channel *shm, size_t need)
 	if (shm->cells_sent - shm->cells_freed >= SHM_CELLS || !ring_claim(&shm->bulk, size))
 		return false;
 	if ((shm->burst || need >= TAKE_MIN) && size <= TAKE_AHEAD_MAX && !uncached)
-		take_lines(shm, size);
+		take_lines(shm, shm->burst ? size : need);
 	shm->channel.out = shm->unsent = ring_at(&shm->bulk, shm->bulk.head);
 	shm->channel.out_end = shm->unsent + size;
 	shm->packs_uncached = uncached;
@@ -150,6 +151,13 @@ static void tell_read(struct shm_channel *shm)
 	ring_doorbell(shm, ARM_ROOM);
 }
 
+/* Short segments come in series. Asked for now, the next one's lines arrive with its cell instead of after it. */
+static void fetch_expected(const struct shm_channel *shm)
+{
+	for (size_t at = 0; at < shm->expected; at += CACHE_LINE)
+		__builtin_prefetch(shm->inbound_bulk + shm->bulk_read % SHM_BULK_SIZE + at);
+}
+
 /*
  * A look before the answer is written takes the line from its writer, and doubles the cost. So the first look waits,
  * for as long as has lately been enough three times in four.
@@ -165,6 +173,7 @@ static const struct cell *read_mailbox(struct shm_channel *shm, uint32_t number)
 			return NULL;
 		shm->mailbox_written = false;
 		shm->first_look_at = 0;
+		fetch_expected(shm);
 	}
 
 	/* Pairs with the store in publish. */
@@ -193,6 +202,8 @@ static void take_lines_ahead(struct shm_channel *shm)
 
 static const struct cell *next_cell(struct shm_channel *shm)
 {
+	if (!shm->mailbox_written)
+		fetch_expected(shm);
 	uint32_t number = shm->cells_read + 1;
 	const struct cell *cell = &shm->inbound->cells[shm->cells_read % SHM_CELLS];
 	if (load_acquire(&cell->number) == number) /* Pairs with the store in publish. */
@@ -225,6 +236,8 @@ int shm_receive(struct channel *channel, size_t need)
 	}
 	if (!bytes || length < need)
 		return protocol_fault("a damaged cell");
+	shm->expected = length > sizeof(cell->bytes) && MAX(length, shm->last_length) <= EXPECTED_MAX ? length : 0;
+	shm->last_length = length;
 	for (size_t ahead = CACHE_LINE; ahead < length && length <= PREFETCHED_MAX; ahead += CACHE_LINE)
 		__builtin_prefetch(bytes + ahead);
 	channel->in = bytes;
