@@ -6,35 +6,33 @@ if not jansson_dep.found()
 endif
 
 perf_deps = [p2prma_dep, jansson_dep, threads_dep, cc.find_library('m'), cuda_dep]
-perf_objects = static_library(
-  'perf',
-  files(
-    '../tools/command/handle.c',
-    '../tools/command/size.c',
-    'adapters/p2prma_adapter.c',
-    'tool/mailbox.c',
-    'tool/main.c',
-    'tool/options.c',
-    'tool/report.c',
-    'workloads/arrays.c',
-    'workloads/buffers.c',
-    'workloads/events.c',
-    cuda_found ? 'workloads/gpu.c' : 'workloads/gpu_absent.c',
-    'workloads/kinds.c',
-    'workloads/regions.c',
-    'workloads/round_trips.c',
-    'workloads/scatter.c',
-    'workloads/session.c',
-    'workloads/stream.c',
-    'workloads/threads.c',
-  ),
-  c_args: [strict_warnings, '-DRMA_ADAPTER="adapters/p2prma_adapter.h"'],
-  include_directories: include_directories('../lib', '../tools/command'),
-  dependencies: perf_deps,
+perf_sources = files(
+  '../tools/command/handle.c',
+  '../tools/command/size.c',
+  'adapters/p2prma_adapter.c',
+  'tool/mailbox.c',
+  'tool/main.c',
+  'tool/options.c',
+  'tool/report.c',
+  'workloads/arrays.c',
+  'workloads/buffers.c',
+  'workloads/events.c',
+  cuda_found ? 'workloads/gpu.c' : 'workloads/gpu_absent.c',
+  'workloads/kinds.c',
+  'workloads/regions.c',
+  'workloads/round_trips.c',
+  'workloads/scatter.c',
+  'workloads/session.c',
+  'workloads/stream.c',
+  'workloads/threads.c',
 )
+perf_args = [strict_warnings, '-DRMA_ADAPTER="adapters/p2prma_adapter.h"']
+perf_include = include_directories('../lib', '../tools/command')
 p2prma_perf = executable(
   'p2prma-perf',
-  link_whole: perf_objects,
+  perf_sources,
+  c_args: perf_args,
+  include_directories: perf_include,
   dependencies: perf_deps,
   install: true,
   install_rpath: command_rpath,
@@ -54,7 +52,9 @@ endif
 lossy_perf = executable(
   'lossy-perf',
   'tests/lossy.c',
-  link_whole: perf_objects,
+  perf_sources,
+  c_args: [perf_args, '-DP2PRMA_NO_INLINE'],
+  include_directories: perf_include,
   link_args: '-Wl,--wrap=p2prma_' + ',--wrap=p2prma_'.join(['put', 'get', 'put_signal', 'fetch_add', 'submit']),
   dependencies: perf_deps,
 )
