@@ -29,8 +29,10 @@ static size_t smallest_channel(void)
 
 static void report_unpinned(struct verbs_path *path, const char *what, size_t length, const char *consequence)
 {
-	bool limited = errno == ENOMEM || errno == EPERM;
+	bool refused = errno == ENOMEM || errno == EPERM;
 	system_fault("pin it");
+	struct rlimit memlock;
+	bool limited = refused && !getrlimit(RLIMIT_MEMLOCK, &memlock) && memlock.rlim_cur != RLIM_INFINITY;
 	host_log(path->path.host, atomic_exchange(&path->warned, true) ? LOG_DEBUG : LOG_WARN,
 		 "verbs: %s of %zu bytes %s: %s%s", what, length, consequence, last_cause(),
 		 limited ? "; raise RLIMIT_MEMLOCK (ulimit -l)" : "");
