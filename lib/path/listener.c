@@ -12,6 +12,16 @@
 #define WATCHED (EPOLLIN | EPOLLONESHOT)
 
 /* A connection whose hello is not all here. */
+struct listener {
+	struct path path;
+	struct source source;
+	int fd;
+	void (*admit)(struct path *path, int fd);
+	TAILQ_HEAD(, stranger) strangers; /* Oldest first. */
+	unsigned stranger_count;
+	bool starved, warned;
+};
+
 struct stranger {
 	struct source source;
 	TAILQ_ENTRY(stranger) in_listener;
@@ -53,7 +63,7 @@ int socket_send_hello(int fd, const struct identity *identity)
 static void stranger_end(struct stranger *stranger, bool admitted)
 {
 	struct listener *listener = stranger->listener;
-	struct host *host = listener->path->host;
+	struct host *host = listener->path.host;
 	int fd = stranger->fd;
 	loop_unwatch(&host->loop, fd);
 	loop_remove(&host->loop, &stranger->source);
@@ -61,11 +71,11 @@ static void stranger_end(struct stranger *stranger, bool admitted)
 	listener->stranger_count--;
 	free(stranger);
 	if (admitted) {
-		listener->admit(listener->path, fd);
+		listener->admit(&listener->path, fd);
 		return;
 	}
 	host_log(host, LOG_DEBUG, "%s: dropped a caller without this context's secret",
-		 path_names[listener->path->ops->id]);
+		 path_names[listener->path.ops->id]);
 	descriptor_close(fd);
 }
 
@@ -73,7 +83,7 @@ static bool stranger_step(struct source *source, bool thorough)
 {
 	(void)thorough;
 	struct stranger *stranger = container_of(source, struct stranger, source);
-	struct host *host = stranger->listener->path->host;
+	struct host *host = stranger->listener->path.host;
 	ssize_t got = recv(stranger->fd, (char *)&stranger->hello + stranger->received,
 			   sizeof(stranger->hello) - stranger->received, 0);
 	stranger->received += (size_t)MAX(got, 0);
@@ -102,7 +112,7 @@ static void drop_oldest(struct listener *listener)
 static void stranger_begin(struct listener *listener, int fd)
 {
 	static const struct source_handlers handlers = {.step = stranger_step, .tend = stranger_tend};
-	struct loop *loop = &listener->path->host->loop;
+	struct loop *loop = &listener->path.host->loop;
 	if (listener->stranger_count == STRANGERS_MAX)
 		drop_oldest(listener);
 	struct stranger *stranger = calloc(1, sizeof(*stranger));
@@ -113,7 +123,7 @@ static void stranger_begin(struct listener *listener, int fd)
 	}
 	stranger->listener = listener;
 	stranger->fd = fd;
-	stranger->deadline = clock_now() + stranger_seconds(&listener->path->host->options) * SECOND;
+	stranger->deadline = clock_now() + stranger_seconds(&listener->path.host->options) * SECOND;
 	TAILQ_INSERT_TAIL(&listener->strangers, stranger, in_listener);
 	listener->stranger_count++;
 	loop_add(loop, &stranger->source, &handlers);
@@ -124,7 +134,7 @@ static bool listener_step(struct source *source, bool thorough)
 {
 	(void)thorough;
 	struct listener *listener = container_of(source, struct listener, source);
-	struct host *host = listener->path->host;
+	struct host *host = listener->path.host;
 	listener->starved = false;
 	for (int i = 0; i < ACCEPTS_PER_STEP; i++) {
 		int fd = descriptor_own(accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
@@ -153,27 +163,37 @@ static void listener_tend(struct source *source, uint64_t now)
 		listener_step(source, true);
 }
 
-int listener_open(struct listener *listener, struct path *path, int fd, void (*admit)(struct path *path, int fd))
+int listener_open(struct path model, int fd, void (*admit)(struct path *path, int fd), struct path **opened)
 {
 	static const struct source_handlers handlers = {.step = listener_step, .tend = listener_tend};
-	*listener = (struct listener){.path = path, .fd = fd, .admit = admit};
-	TAILQ_INIT(&listener->strangers);
-	int status = listen(fd, SOMAXCONN) ? system_fault("listen")
-					   : loop_watch(&path->host->loop, fd, WATCHED, &listener->source);
-	if (status)
+	struct loop *loop = &model.host->loop;
+	struct listener *listener = malloc(sizeof(*listener));
+	if (!listener) {
 		descriptor_close(fd);
-	else
-		loop_add(&path->host->loop, &listener->source, &handlers);
-	return status;
+		return fault(ENOMEM, "out of memory");
+	}
+	*listener = (struct listener){.path = model, .fd = fd, .admit = admit};
+	TAILQ_INIT(&listener->strangers);
+	int status = listen(fd, SOMAXCONN) ? system_fault("listen") : loop_watch(loop, fd, WATCHED, &listener->source);
+	if (status) {
+		descriptor_close(fd);
+		free(listener);
+		return status;
+	}
+	loop_add(loop, &listener->source, &handlers);
+	*opened = &listener->path;
+	return 0;
 }
 
-void listener_close(struct listener *listener)
+void listener_close(struct path *path)
 {
+	struct listener *listener = container_of(path, struct listener, path);
 	for (struct stranger *stranger = TAILQ_FIRST(&listener->strangers), *next; stranger; stranger = next) {
 		next = TAILQ_NEXT(stranger, in_listener);
 		stranger_end(stranger, false);
 	}
-	loop_unwatch(&listener->path->host->loop, listener->fd);
-	loop_remove(&listener->path->host->loop, &listener->source);
+	loop_unwatch(&path->host->loop, listener->fd);
+	loop_remove(&path->host->loop, &listener->source);
 	descriptor_close(listener->fd);
+	free(listener);
 }

@@ -4,20 +4,12 @@
 
 #include "path/path.h"
 
-struct listener {
-	struct source source;
-	struct path *path;
-	int fd;
-	/* Takes over a connection whose hello was right. */
-	void (*admit)(struct path *path, int fd);
-	TAILQ_HEAD(, stranger) strangers; /* Oldest first. */
-	unsigned stranger_count;
-	bool starved, warned;
-};
-
-/* Takes over `fd`, which is bound, even if it fails. */
-int listener_open(struct listener *listener, struct path *path, int fd, void (*admit)(struct path *path, int fd));
-void listener_close(struct listener *listener);
+/*
+ * Opens a path like `model` that is no more than a listener. Takes over `fd`, which is bound, even if it fails.
+ * `admit` takes over each connection whose hello was right.
+ */
+int listener_open(struct path model, int fd, void (*admit)(struct path *path, int fd), struct path **opened);
+void listener_close(struct path *path);
 
 /* How long a caller may take over its hello. */
 unsigned stranger_seconds(const struct options *options);

@@ -17,11 +17,6 @@
 #define NAME_PREFIX "p2prma-"
 #define OVERFLOW_UID 65534 /* How a user from outside this user namespace looks. */
 
-struct shm_path {
-	struct path path;
-	struct listener listener;
-};
-
 /* Comes with the rings' memfd and, for the owner's own user, the store's. */
 struct welcome {
 	uint32_t magic;
@@ -207,31 +202,16 @@ static int shm_establish(struct channel *channel)
 
 static int shm_open_path(struct host *host, struct path **path)
 {
-	struct shm_path *shm = calloc(1, sizeof(*shm));
-	if (!shm)
-		return fault(ENOMEM, "out of memory");
-	shm->path = (struct path){.ops = &shm_ops, .host = host};
 	struct sockaddr_un name;
 	socklen_t size = socket_name(&host->contact.identity, &name);
-	int fd = socket_open(AF_UNIX), status = fd;
-	if (fd >= 0 && bind(fd, (struct sockaddr *)&name, size)) {
-		status = system_fault("bind a Unix socket");
-		descriptor_close(fd);
-	} else if (fd >= 0) {
-		status = listener_open(&shm->listener, &shm->path, fd, shm_admit);
-	}
-	if (status)
-		free(shm);
-	else
-		*path = &shm->path;
+	int fd = socket_open(AF_UNIX);
+	if (fd < 0)
+		return fd;
+	if (!bind(fd, (struct sockaddr *)&name, size))
+		return listener_open((struct path){.ops = &shm_ops, .host = host}, fd, shm_admit, path);
+	int status = system_fault("bind a Unix socket");
+	descriptor_close(fd);
 	return status;
-}
-
-static void shm_close(struct path *path)
-{
-	struct shm_path *shm = container_of(path, struct shm_path, path);
-	listener_close(&shm->listener);
-	free(shm);
 }
 
 static void shm_describe(struct path *path, struct text *text)
@@ -244,7 +224,7 @@ static void shm_describe(struct path *path, struct text *text)
 const struct path_ops shm_ops = {
 	.id = PATH_SHM,
 	.open = shm_open_path,
-	.close = shm_close,
+	.close = listener_close,
 	.describe = shm_describe,
 	.connect = shm_connect,
 	.establish = shm_establish,

@@ -26,11 +26,6 @@
 #define TCP_RTO_MAX_MS 44 /* From Linux 6.15. */
 #endif
 
-struct tcp_path {
-	struct path path;
-	struct listener listener;
-};
-
 /* The place of a borrowed payload in the outgoing buffer. It is never touched unless the socket is full. */
 struct gap {
 	char *start;
@@ -421,24 +416,9 @@ static int bind_listener(const struct options *options, unsigned *port)
 
 static int tcp_open(struct host *host, struct path **path)
 {
-	struct tcp_path *tcp = calloc(1, sizeof(*tcp));
-	if (!tcp)
-		return fault(ENOMEM, "out of memory");
-	tcp->path = (struct path){.ops = &tcp_ops, .host = host};
-	int fd = bind_listener(&host->options, &tcp->path.port);
-	int status = fd < 0 ? fd : listener_open(&tcp->listener, &tcp->path, fd, tcp_admit);
-	if (status)
-		free(tcp);
-	else
-		*path = &tcp->path;
-	return status;
-}
-
-static void tcp_close(struct path *path)
-{
-	struct tcp_path *tcp = container_of(path, struct tcp_path, path);
-	listener_close(&tcp->listener);
-	free(tcp);
+	struct path model = {.ops = &tcp_ops, .host = host};
+	int fd = bind_listener(&host->options, &model.port);
+	return fd < 0 ? fd : listener_open(model, fd, tcp_admit, path);
 }
 
 static void tcp_describe(struct path *path, struct text *text)
@@ -449,7 +429,7 @@ static void tcp_describe(struct path *path, struct text *text)
 const struct path_ops tcp_ops = {
 	.id = PATH_TCP,
 	.open = tcp_open,
-	.close = tcp_close,
+	.close = listener_close,
 	.describe = tcp_describe,
 	.connect = tcp_connect,
 	.establish = tcp_establish,
