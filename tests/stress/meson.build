@@ -27,6 +27,14 @@ foreach name, details : stress_programs
   endforeach
 endforeach
 
+test(
+  'put-instructions',
+  find_program('count-instructions'),
+  args: [executable('small_puts', 'small_puts.c', dependencies: p2prma_dep), get_option('optimization')],
+  suite: ['verbs', 'no_sanitizer'],
+  timeout: 300,
+)
+
 user_program = executable('user_program', 'user_program.c', dependencies: p2prma_dep)
 foreach path : every_path
   options = 'paths=' + path + (path == 'verbs' ? '' : ' interface=lo')
