@@ -20,6 +20,20 @@
 		__builtin_expect(!!(condition), 0);                                                                    \
 	})
 
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) && !defined(P2PRMA_NO_INLINE)
+#define P2PRMA_INLINES_
+/* The same instructions. GCC weighs each atomic builtin like a call, and would stop inlining the program's own
+ * wrappers. */
+#define P2PRMA_LOAD_(object, order) (*(volatile __typeof__(object) *)&(object))
+#define P2PRMA_STORE_(word, value, order)                                                                              \
+	__asm__ __volatile__("mov{q %1, %0| %0, %1}" : "=m"(word) : "er"((uint64_t)(value)) : "memory")
+#define P2PRMA_FENCE_(fence, order) __asm__ __volatile__("" : : : "memory")
+#else
+#define P2PRMA_LOAD_(object, order) __atomic_load_n(&(object), order)
+#define P2PRMA_STORE_(word, value, order) __atomic_store_n(&(word), value, order)
+#define P2PRMA_FENCE_(fence, order) fence(order)
+#endif
+
 /* How a queue begins. The arrays are for operations that leave no store undrained, and for those that do. */
 struct p2prma_queue_head_ {
 	uint64_t settled_at; /* A flush has nothing to do while operations[1] equals it. */
@@ -53,22 +67,23 @@ P2PRMA_HELPER_ int p2prma_enter_(void *hazard, const p2prma_remote *remote)
 {
 	const struct p2prma_remote_head_ *head = (const struct p2prma_remote_head_ *)remote;
 	uint64_t key = head->key;
-	__atomic_store_n((uint64_t *)hazard, key, __ATOMIC_RELAXED);
-	__atomic_signal_fence(__ATOMIC_SEQ_CST); /* Pairs with the membarrier in the owner's slot_revoke. */
+	P2PRMA_STORE_(*(uint64_t *)hazard, key, __ATOMIC_RELAXED);
+	P2PRMA_FENCE_(__atomic_signal_fence,
+		      __ATOMIC_SEQ_CST); /* Pairs with the membarrier in the owner's slot_revoke. */
 	/* Plain loads, which the barrier keeps fresh, fold into their comparisons. */
 	return !P2PRMA_RARELY_(*head->live_key != key) && !P2PRMA_RARELY_(*head->life > P2PRMA_ALIVE_MAX_);
 }
 
 P2PRMA_HELPER_ void p2prma_leave_(void *hazard)
 {
-	__atomic_store_n((uint64_t *)hazard, 0, __ATOMIC_RELEASE); /* Pairs with the owner's slots_hazard_on. */
+	P2PRMA_STORE_(*(uint64_t *)hazard, 0, __ATOMIC_RELEASE); /* Pairs with the owner's slots_hazard_on. */
 }
 
 /* Starts an operation on a range that is mapped, with the right. Returns its hazard, or NULL if it may not go. */
 P2PRMA_HELPER_ void *p2prma_begin_(p2prma_queue *queue, const p2prma_remote *remote, int lane)
 {
 	size_t place = ((const struct p2prma_remote_head_ *)remote)->lane_place;
-	void *hazard = __atomic_load_n((void **)((char *)queue + place) + lane, __ATOMIC_RELAXED);
+	void *hazard = P2PRMA_LOAD_(((void **)((char *)queue + place))[lane], __ATOMIC_RELAXED);
 	if (P2PRMA_RARELY_(!hazard))
 		return NULL;
 	if (__builtin_expect(p2prma_enter_(hazard, remote), 1))
@@ -88,25 +103,26 @@ P2PRMA_HELPER_ int p2prma_end_(p2prma_queue *queue, void *hazard, size_t length,
 
 P2PRMA_HELPER_ char *p2prma_at_(const p2prma_remote *remote, size_t offset)
 {
-	return ((const struct p2prma_remote_head_ *)remote)->mapped_base + offset;
+	return P2PRMA_LOAD_(((const struct p2prma_remote_head_ *)remote)->mapped_base, __ATOMIC_RELAXED) + offset;
 }
 
 /* One comparison that is enough for any small length, but at the region's very end. */
 P2PRMA_HELPER_ int p2prma_reaches_small_(const p2prma_remote *remote, size_t offset, int stores)
 {
 	const struct p2prma_remote_head_ *head = (const struct p2prma_remote_head_ *)remote;
-	size_t reach = __atomic_load_n(&head->small_reach[stores], __ATOMIC_ACQUIRE); /* Pairs with map_shared_pages. */
-	return offset - __atomic_load_n(&head->mapped_start, __ATOMIC_RELAXED) < reach;
+	size_t reach = P2PRMA_LOAD_(head->small_reach[stores], __ATOMIC_ACQUIRE); /* Pairs with map_shared_pages. */
+	return offset - P2PRMA_LOAD_(head->mapped_start, __ATOMIC_RELAXED) < reach;
 }
 
 P2PRMA_HELPER_ int p2prma_is_settled_(const p2prma_queue *queue)
 {
 	const struct p2prma_queue_head_ *head = (const struct p2prma_queue_head_ *)queue;
-	__atomic_thread_fence(__ATOMIC_ACQUIRE); /* For mapped gets; pairs with their writer's drain_stores. */
+	P2PRMA_FENCE_(__atomic_thread_fence,
+		      __ATOMIC_ACQUIRE); /* For mapped gets; pairs with their writer's drain_stores. */
 	return head->operations[1] == head->settled_at;
 }
 
-#if !defined(P2PRMA_NO_INLINE) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+#ifdef P2PRMA_INLINES_
 #define P2PRMA_INLINE_ extern __inline __attribute__((__gnu_inline__))
 #define P2PRMA_IN_LIBRARY_(name) __typeof__(name) name##_in_library_ __asm__(#name) __attribute__((__noplt__))
 
