@@ -39,7 +39,7 @@ static always_inline_ struct operation *find_record(struct link *link, enum rout
 
 /* A put or get, as its caller gave it. */
 struct transfer {
-	const p2prma_remote *remote;
+	p2prma_remote *remote;
 	size_t offset;
 	char *local;
 	size_t length;
@@ -85,10 +85,8 @@ static always_inline_ bool link_takes(const struct link *link, const struct tran
 		return false;
 	if (transfer->signals && (rarely(link->failures != link->failures_reported) || rarely(link->forgive_due)))
 		return false;
-	/* Beyond what may be held for batching, it must be sent at once, or the loop must already know to. */
 	return likely(transfer->length <= P2PRMA_COPY_MAX) ||
-	       ((transfer->signals || link->push_soon) &&
-		transfer->length <= MIN(SHORT_WIDTH_MAX, piece_limit(link->channel->chunk, P2PRMA_PUT)));
+	       transfer->length <= piece_limit(link->channel->chunk, P2PRMA_PUT);
 }
 
 /* Posts the transfer, and sets up the queue's run. False: it has to go the general way. */
@@ -116,24 +114,51 @@ static always_inline_ bool start_run(struct link *link, const struct transfer *t
 	return true;
 }
 
-/* Whether it is plainly right, and the queue has a place for its link. */
+/* Whether it is short and plainly right, and the queue has a place for its link. */
 static always_inline_ bool is_plain(const p2prma_queue *queue, const struct transfer *transfer)
 {
 	const p2prma_remote *remote = transfer->remote;
-	return likely(transfer->length) && !rarely(!range_fits(transfer->offset, transfer->length, remote->length)) &&
+	return !rarely(transfer->length - 1 >= SHORT_WIDTH_MAX) &&
+	       !rarely(!range_fits(transfer->offset, transfer->length, remote->length)) &&
 	       !rarely(!(remote->flags & (transfer->put ? P2PRMA_WRITE : P2PRMA_READ))) &&
 	       !rarely(remote->peer->number >= queue->link_count);
+}
+
+static always_inline_ int post_generally(p2prma_queue *queue, const struct transfer *transfer)
+{
+	return queue_post_transfer(queue, transfer->remote, transfer->offset, transfer->local, transfer->length,
+				   transfer->put, transfer->signals ? &transfer->signal_add : NULL);
+}
+
+/* For one that may not be held for batching. Telling the loop takes its lock, so this has to have the queue's own. */
+static always_inline_ int post_and_attend(p2prma_queue *queue, const struct transfer *transfer)
+{
+	queue_lock(queue);
+	struct link *link = queue->links[transfer->remote->peer->number];
+	bool posted = start_run(link, transfer), large = transfer->length > P2PRMA_COPY_MAX;
+	if (posted) {
+		link->push_soon |= large;
+		link->push_due |= transfer->signals;
+		if (transfer->signals && large) /* The caller will want its source back. */
+			link_settle(link);
+		link_set_going(link);
+	}
+	queue_publish(queue);
+	return posted ? 0 : post_generally(queue, transfer);
 }
 
 static always_inline_ int express(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local, size_t length,
 				  bool put)
 {
 	const struct transfer transfer = {remote, offset, local, length, put, false, 0};
+	if (!is_plain(queue, &transfer))
+		return post_generally(queue, &transfer);
 	step_inside(queue);
-	bool posted = false, parked = load_relaxed(&queue->parked);
-	if (is_plain(queue, &transfer) && (parked || likely(lock_try(&queue->lock)))) {
+	bool posted = false, needs_loop = false, parked = load_relaxed(&queue->parked);
+	if (parked || likely(lock_try(&queue->lock))) {
 		struct link *link = queue->links[remote->peer->number];
-		posted = start_run(link, &transfer);
+		needs_loop = length > P2PRMA_COPY_MAX && link && !link->push_soon;
+		posted = !needs_loop && start_run(link, &transfer);
 		queue_announce(queue); /* A move may reap the failure of an earlier one. */
 		if (!parked && posted && link->may_park)
 			store_release(&queue->parked, true); /* Pairs with queue_unpark. */
@@ -141,7 +166,7 @@ static always_inline_ int express(p2prma_queue *queue, p2prma_remote *remote, si
 			queue_unlock(queue);
 	}
 	step_outside(queue);
-	return posted ? 0 : queue_post_transfer(queue, remote, offset, local, length, put, NULL);
+	return posted ? 0 : needs_loop ? post_and_attend(queue, &transfer) : post_generally(queue, &transfer);
 }
 
 int express_put(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *source, size_t length)
@@ -158,18 +183,5 @@ int express_put_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset
 		       uint64_t add)
 {
 	const struct transfer transfer = {remote, offset, source, length, true, true, add};
-	bool posted = false;
-	if (is_plain(queue, &transfer)) {
-		queue_lock(queue);
-		struct link *link = queue->links[remote->peer->number];
-		posted = start_run(link, &transfer);
-		if (posted) {
-			link->push_due = true;
-			if (length > P2PRMA_COPY_MAX) /* The caller will want its source back. */
-				link_settle(link);
-			link_set_going(link);
-		}
-		queue_publish(queue);
-	}
-	return posted ? 0 : queue_post_transfer(queue, remote, offset, source, length, true, &add);
+	return is_plain(queue, &transfer) ? post_and_attend(queue, &transfer) : post_generally(queue, &transfer);
 }

@@ -15,7 +15,10 @@
 #define SEGMENT_ALIGNMENT (4 * KIB)
 #define TAKE_AHEAD_MAX (32 * KIB)
 #define TAKE_MIN KIB
-#define MAILBOX_PAUSE_MAX 400 /* Nanoseconds. */
+/* In nanoseconds. */
+#define MAILBOX_PAUSE_MAX 400
+#define MAILBOX_PAUSE_STEP 2
+#define POLL_TIME 100 /* Coming back to look takes up to this long. */
 
 void shm_stream_open(struct shm_channel *shm, struct shm_rings *rings, bool owner)
 {
@@ -169,8 +172,10 @@ static const struct cell *read_mailbox(struct shm_channel *shm, uint32_t number)
 	if (first_look) {
 		uint64_t now = clock_now();
 		shm->first_look_at = shm->first_look_at ?: now + shm->mailbox_pause;
-		if (now < shm->first_look_at && !shm->channel.broken)
+		if (now + POLL_TIME < shm->first_look_at && !shm->channel.broken)
 			return NULL;
+		while (now < shm->first_look_at)
+			now = clock_now();
 		shm->mailbox_written = false;
 		shm->first_look_at = 0;
 		fetch_expected(shm);
@@ -179,8 +184,8 @@ static const struct cell *read_mailbox(struct shm_channel *shm, uint32_t number)
 	/* Pairs with the store in publish. */
 	bool there = load_acquire(&mailbox->number) == mailbox_number(shm, number, false);
 	if (first_look)
-		shm->mailbox_pause =
-			there ? MAX(shm->mailbox_pause, 1) - 1 : MIN(shm->mailbox_pause + 3, MAILBOX_PAUSE_MAX);
+		shm->mailbox_pause = there ? MAX(shm->mailbox_pause, MAILBOX_PAUSE_STEP) - MAILBOX_PAUSE_STEP
+					   : MIN(shm->mailbox_pause + 3 * MAILBOX_PAUSE_STEP, MAILBOX_PAUSE_MAX);
 	shm->has_mailbox = there;
 	return there ? memcpy(&shm->letter, mailbox, sizeof(*mailbox)) : NULL;
 }
