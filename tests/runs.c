@@ -111,7 +111,7 @@ Scenario(runs, gets_see_nothing_of_a_put_behind_their_fence, ASLEEP | POLLING)
 /* More than any socket holds, and enough to be copied past the caches. */
 Scenario(runs, a_long_walk_in_odd_steps, BOTH_MEMORIES | ASLEEP | POLLING)
 {
-	size_t step = 70001, length = scaled(40 * MIB) / step * step;
+	size_t step = 70001, length = scaled(48 * MIB) / step * step;
 	struct target *target = connected_target(rig, length + 1, 0);
 	unsigned char *source = pattern(length + 3, 1), *back = scratch(length + 5);
 	/* On tcp an owner that is stopped fills the socket part of the way through a payload. */
@@ -129,6 +129,33 @@ Scenario(runs, a_long_walk_in_odd_steps, BOTH_MEMORIES | ASLEEP | POLLING)
 		check_ok(p2prma_get(rig->queue, target->remote, 1 + at, back + 5 + at, step));
 	check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
 	check_bytes(back + 5, source + 3, length);
+}
+
+Scenario(runs, a_long_walk_in_odd_tiles, BOTH_MEMORIES | POLLING)
+{
+	size_t width = 777, stride = 2 * width + 5, rows = 50, bands = scaled(700), length = bands * rows * stride;
+	struct target *target = target_open(rig, length, READ_WRITE);
+	unsigned char *source = pattern(length, 1), *expected = scratch(length), *back = scratch(length);
+
+	for (size_t row = 0; row < bands * rows; row++)
+		memcpy(expected + row * stride, source + row * stride, 2 * width);
+	for (uint32_t action = P2PRMA_PUT; action <= P2PRMA_GET; action++) {
+		for (size_t tile = 0; tile < 2 * bands; tile++) {
+			size_t at = tile / 2 * rows * stride + tile % 2 * width;
+
+			submit_patiently(rig->queue, (p2prma_op){.action = action,
+								 .remote = target->remote,
+								 .offset = at,
+								 .count = width,
+								 .local = (action == P2PRMA_PUT ? source : back) + at,
+								 .rows = rows,
+								 .local_stride = stride,
+								 .remote_stride = stride});
+		}
+		check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
+	}
+	target_expect(target, 0, expected, length);
+	check_bytes(back, expected, length);
 }
 
 Scenario(runs, their_larger_puts_arrive_with_no_further_call, ASLEEP | POLLING)

@@ -9,7 +9,10 @@
 #define STRING_MIN (512 * KIB)
 #define UNCACHED_MIN (16 * MIB) /* It would only push everything else out of the caches. */
 
+#define WALK_FAR (32 * MIB)	 /* A walk that is repeated counts twice. */
 #define WALK_STEP_MIN (32 * KIB) /* A shorter copy does not make up for the wait at the end of an uncached one. */
+#define WALK_TILE_MIN (16 * KIB) /* Rows gain more, as no string move suits them. */
+#define UNCACHED_ROW_MIN 512
 
 #define with_avx __attribute__((target("avx2")))
 
@@ -33,7 +36,7 @@ static with_avx void copy_forward(char *to, const char *from, size_t length)
 }
 
 /* Whole words go out uncached too, so that rows which meet in a line still never read it. */
-static char *stream_words(char *to, const char *from, size_t length)
+static void stream_words(char *to, const char *from, size_t length)
 {
 	size_t at = MIN(-(uintptr_t)to % 8, length);
 	copy_small(to, from, at);
@@ -42,13 +45,13 @@ static char *stream_words(char *to, const char *from, size_t length)
 		_mm_stream_si64((long long *)(to + at), word);
 	}
 	copy_small(to + at, from + at, length - at);
-	return to + length;
 }
 
-static with_avx void pack_uncached(char *to, const char *from, size_t stride, size_t width, size_t rows)
+static with_avx void copy_uncached(char *to, size_t to_stride, const char *from, size_t stride, size_t width,
+				   size_t rows)
 {
 	size_t ahead = rows > 1 && width < 4 * KIB ? 4 * KIB / width * stride : 4 * KIB;
-	for (; rows--; from += stride) {
+	for (; rows--; to += to_stride, from += stride) {
 		size_t at = -(uintptr_t)to % 32;
 		stream_words(to, from, at);
 		for (; at + CACHE_LINE <= width; at += CACHE_LINE) {
@@ -58,26 +61,43 @@ static with_avx void pack_uncached(char *to, const char *from, size_t stride, si
 			_mm256_stream_si256((__m256i *)(to + at), low);
 			_mm256_stream_si256((__m256i *)(to + at + 32), high);
 		}
-		to = stream_words(to + at, from + at, width - at);
+		stream_words(to + at, from + at, width - at);
 	}
 	_mm_sfence(); /* Gives these stores the order of plain ones, for whoever acquires a later signal, cell or
 			 hazard. */
 }
 
 /*
- * Whether this thread is walking through more memory than the caches hold, each copy carrying on from the last. One
- * jump, as back to the start, does not end a long walk; two do.
+ * Whether a copy is part of a walk through more memory than the caches hold. New ground counts for that, and writing
+ * old ground again against it. Tiles step back a little. One jump, as to the start, does not end a long walk; two do.
  */
-static bool walks_far(const char *to, size_t length)
+static bool walks_far(const char *to, size_t extent, size_t bytes)
 {
 	static _Thread_local struct {
-		uintptr_t end;
+		uintptr_t front;
 		size_t length;
 	} walk;
-	bool carries_on = (uintptr_t)to - walk.end <= length;
-	walk.length = MIN((carries_on ? walk.length : walk.length / 2) + length, 2 * UNCACHED_MIN);
-	walk.end = (uintptr_t)to + length;
-	return length >= UNCACHED_MIN || (carries_on && walk.length >= UNCACHED_MIN);
+	uintptr_t end = (uintptr_t)to + extent;
+	bool carries_on = end + 2 * extent - walk.front <= 4 * extent;
+	if (carries_on) {
+		size_t gained = end > walk.front ? end - walk.front : 0;
+		walk.length = MIN(MAX(walk.length + 2 * gained, bytes) - bytes, 2 * WALK_FAR);
+		walk.front += gained;
+	} else {
+		walk.length /= 2;
+		walk.front = end;
+	}
+	return bytes >= UNCACHED_MIN || (carries_on && walk.length >= WALK_FAR);
+}
+
+static bool copy_rows_if_far(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width,
+			     size_t rows)
+{
+	bool far = __builtin_cpu_supports("avx2") && width >= UNCACHED_ROW_MIN && width * rows >= WALK_TILE_MIN &&
+		   walks_far(to, to_stride * rows, width * rows);
+	if (far)
+		copy_uncached(to, to_stride, from, from_stride, width, rows);
+	return far;
 }
 
 void copy_large(void *to, const void *from, size_t length)
@@ -85,8 +105,8 @@ void copy_large(void *to, const void *from, size_t length)
 	bool avx = __builtin_cpu_supports("avx2");
 	if (avx && length <= FORWARD_MAX)
 		copy_forward(to, from, length);
-	else if (avx && length >= WALK_STEP_MIN && walks_far(to, length))
-		pack_uncached(to, from, 0, length, 1);
+	else if (avx && length >= WALK_STEP_MIN && walks_far(to, length, length))
+		copy_uncached(to, 0, from, 0, length, 1);
 	/* A string move writes whole lines without reading them first, but some processors crawl at such a distance. */
 	else if (length >= STRING_MIN && ((uintptr_t)to - (uintptr_t)from - 1) % (4 * KIB) >= CACHE_LINE - 1)
 		__asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(length) : : "memory");
@@ -100,11 +120,21 @@ void copy_large(void *to, const void *from, size_t length)
 }
 #endif
 
+void copy_many_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width, size_t rows)
+{
+#if defined(__x86_64__)
+	if (copy_rows_if_far(to, to_stride, from, from_stride, width, rows))
+		return;
+#endif
+	for (size_t row = 0; row < rows; row++)
+		copy_bytes(to + row * to_stride, from + row * from_stride, width);
+}
+
 void pack_past_caches(char *to, const char *from, size_t stride, size_t width, size_t rows)
 {
 #if defined(__x86_64__)
 	if (__builtin_cpu_supports("avx2")) {
-		pack_uncached(to, from, stride, width, rows);
+		copy_uncached(to, width, from, stride, width, rows);
 		return;
 	}
 #endif

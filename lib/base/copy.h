@@ -9,6 +9,8 @@
 /* More than COPY_INLINE_MAX bytes, which do not overlap. */
 void copy_large(void *to, const void *from, size_t length);
 
+void copy_many_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width, size_t rows);
+
 /* Packs rows of at least a cache line, writing straight to memory where the processor can. */
 void pack_past_caches(char *to, const char *from, size_t stride, size_t width, size_t rows);
 
@@ -57,6 +59,8 @@ static always_inline_ void copy_bytes(void *to, const void *from, size_t length)
 static always_inline_ void copy_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width,
 				     size_t rows)
 {
-	for (size_t row = 0; row < rows; row++)
-		copy_bytes(to + row * to_stride, from + row * from_stride, width);
+	if (likely(rows == 1))
+		copy_bytes(to, from, width);
+	else
+		copy_many_rows(to, to_stride, from, from_stride, width, rows);
 }

@@ -53,6 +53,18 @@ static never_inline ssize_t receive_staged(struct link *link)
 	return got;
 }
 
+/* Takes the whole rows of a get that have arrived, if it is at the start of one, and returns their size. */
+static size_t receive_rows(struct link *link)
+{
+	const struct operation *operation = link->receiving;
+	const struct tile *tile = &operation->tile;
+	if (operation->kind != RECORD_SINGLE || tile->previous || operation->received % tile->width)
+		return 0;
+	size_t rows = MIN(link->receive_left, channel_input(link->channel)) / tile->width, room;
+	copy_rows(destination(operation, &room), tile->local_stride, link->channel->in, tile->width, tile->width, rows);
+	return rows * tile->width;
+}
+
 static always_inline_ ssize_t receive_data(struct link *link)
 {
 	if (unlikely(link->receiving->route == ROUTE_STAGED) && link->receiving->tile.gpu)
@@ -61,10 +73,13 @@ static always_inline_ ssize_t receive_data(struct link *link)
 	size_t length;
 	char *to = destination(link->receiving, &length);
 	length = MIN(length, link->receive_left);
-	ssize_t got = (ssize_t)length;
+	ssize_t got;
 	if (likely(length <= channel_input(channel))) {
-		copy_bytes(to, channel->in, length);
-		channel->in += length;
+		size_t rows_size = length < link->receive_left ? receive_rows(link) : 0;
+		if (!rows_size)
+			copy_bytes(to, channel->in, length);
+		got = (ssize_t)(rows_size ?: length);
+		channel->in += got;
 	} else if ((got = channel_read(channel, to, length)) < 0) {
 		return got;
 	}
