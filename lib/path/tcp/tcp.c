@@ -10,12 +10,13 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 
-#define BUFFER_SIZE (64 * KIB)
-#define CALL_MAX (2 * MIB) /* A longer system call would keep a lock for more than a time slice. */
+#define IN_SIZE (64 * KIB)
+#define OUT_SIZE (260 * KIB) /* Eight of the largest records. */
+#define CALL_MAX (2 * MIB)   /* A longer system call would keep a lock for more than a time slice. */
 #define BORROWED_MAX (256 * KIB)
 #define GAPS_MAX 16
 #define GAP_BYTES_MAX MIB
-#define MAPPING_SIZE (2 * BUFFER_SIZE + GAP_BYTES_MAX)
+#define MAPPING_SIZE (OUT_SIZE + GAP_BYTES_MAX + IN_SIZE)
 #define READ_AHEAD_MIN 512
 #define LONE_MESSAGE_MAX (8 * KIB)
 #define UNWATCHED_AFTER 1024
@@ -117,7 +118,7 @@ static size_t transmit(struct tcp_channel *tcp, const char *extra, size_t length
 	if (sent < buffered)
 		return 0;
 	channel->out = tcp->unsent = tcp->out_buffer;
-	channel->out_end = tcp->out_buffer + BUFFER_SIZE;
+	channel->out_end = tcp->out_buffer + OUT_SIZE;
 	return sent - buffered;
 }
 
@@ -140,7 +141,7 @@ static bool tcp_reserve(struct channel *channel, size_t need)
 static size_t tcp_send_direct(struct channel *channel, const char *bytes, size_t length, bool lent)
 {
 	struct tcp_channel *tcp = tcp_of(channel);
-	size_t gap_bytes = (size_t)(channel->out_end - tcp->out_buffer) - BUFFER_SIZE;
+	size_t gap_bytes = (size_t)(channel->out_end - tcp->out_buffer) - OUT_SIZE;
 	if (!lent || tcp->congested || length > BORROWED_MAX || channel->borrowed == GAPS_MAX ||
 	    gap_bytes + length > GAP_BYTES_MAX)
 		return transmit(tcp, bytes, MIN(length, CALL_MAX), MSG_MORE);
@@ -178,7 +179,7 @@ static int tcp_receive(struct channel *channel, size_t need)
 		loop_unwatch(&channel->host->loop, tcp->fd);
 	if (kept)
 		memmove(tcp->in_buffer, channel->in, kept);
-	size_t wanted = MIN(MAX(tcp->read_ahead, need), BUFFER_SIZE - kept);
+	size_t wanted = MIN(MAX(tcp->read_ahead, need), IN_SIZE - kept);
 	bool peek = !kept && !tcp->streaming;
 	ssize_t got = recv(tcp->fd, tcp->in_buffer + kept, wanted, peek ? MSG_PEEK : 0);
 	channel->in = tcp->in_buffer;
@@ -189,7 +190,7 @@ static int tcp_receive(struct channel *channel, size_t need)
 	tcp->peeked = peek ? (size_t)got : 0;
 	tcp->streaming = (size_t)got >= MIN(wanted, LONE_MESSAGE_MAX);
 	if ((size_t)got == wanted)
-		tcp->read_ahead = MIN(8 * tcp->read_ahead, BUFFER_SIZE);
+		tcp->read_ahead = MIN(8 * tcp->read_ahead, IN_SIZE);
 	return channel_input(channel) >= need ? 0 : -EAGAIN;
 }
 
@@ -294,14 +295,14 @@ static struct tcp_channel *channel_open(struct host *host, int fd)
 	}
 	tcp->fd = fd;
 	tcp->out_buffer = tcp->unsent = buffers;
-	tcp->in_buffer = buffers + BUFFER_SIZE + GAP_BYTES_MAX;
+	tcp->in_buffer = buffers + OUT_SIZE + GAP_BYTES_MAX;
 	tcp->read_ahead = 8 * KIB;
 	tcp->channel = (struct channel){
 		.out = buffers,
-		.out_end = buffers + BUFFER_SIZE,
+		.out_end = buffers + OUT_SIZE,
 		.ops = &tcp_ops,
 		.host = host,
-		.chunk = BUFFER_SIZE / 2,
+		.chunk = IN_SIZE / 2,
 		.grant.store_fd = -1,
 	};
 	int timeout = (int)host->options.timeout, interval = MAX(timeout / 6, 1);
