@@ -22,16 +22,15 @@
 
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) && !defined(P2PRMA_NO_INLINE)
 #define P2PRMA_INLINES_
-/* The same instructions. GCC weighs each atomic builtin like a call, and would stop inlining the program's own
- * wrappers. */
+/* GCC weighs each of the builtins below like a call, and would then not inline a program's own wrappers. */
 #define P2PRMA_LOAD_(object, order) (*(volatile __typeof__(object) *)&(object))
 #define P2PRMA_STORE_(word, value, order)                                                                              \
 	__asm__ __volatile__("mov{q %1, %0| %0, %1}" : "=m"(word) : "er"((uint64_t)(value)) : "memory")
-#define P2PRMA_FENCE_(fence, order) __asm__ __volatile__("" : : : "memory")
+#define P2PRMA_FENCE_(kind, order) __asm__ __volatile__("" : : : "memory")
 #else
 #define P2PRMA_LOAD_(object, order) __atomic_load_n(&(object), order)
 #define P2PRMA_STORE_(word, value, order) __atomic_store_n(&(word), value, order)
-#define P2PRMA_FENCE_(fence, order) fence(order)
+#define P2PRMA_FENCE_(kind, order) __atomic_##kind##_fence(order)
 #endif
 
 /* How a queue begins. The arrays are for operations that leave no store undrained, and for those that do. */
@@ -68,8 +67,7 @@ P2PRMA_HELPER_ int p2prma_enter_(void *hazard, const p2prma_remote *remote)
 	const struct p2prma_remote_head_ *head = (const struct p2prma_remote_head_ *)remote;
 	uint64_t key = head->key;
 	P2PRMA_STORE_(*(uint64_t *)hazard, key, __ATOMIC_RELAXED);
-	P2PRMA_FENCE_(__atomic_signal_fence,
-		      __ATOMIC_SEQ_CST); /* Pairs with the membarrier in the owner's slot_revoke. */
+	P2PRMA_FENCE_(signal, __ATOMIC_SEQ_CST); /* Pairs with the membarrier in the owner's slot_revoke. */
 	/* Plain loads, which the barrier keeps fresh, fold into their comparisons. */
 	return !P2PRMA_RARELY_(*head->live_key != key) && !P2PRMA_RARELY_(*head->life > P2PRMA_ALIVE_MAX_);
 }
@@ -117,8 +115,7 @@ P2PRMA_HELPER_ int p2prma_reaches_small_(const p2prma_remote *remote, size_t off
 P2PRMA_HELPER_ int p2prma_is_settled_(const p2prma_queue *queue)
 {
 	const struct p2prma_queue_head_ *head = (const struct p2prma_queue_head_ *)queue;
-	P2PRMA_FENCE_(__atomic_thread_fence,
-		      __ATOMIC_ACQUIRE); /* For mapped gets; pairs with their writer's drain_stores. */
+	P2PRMA_FENCE_(thread, __ATOMIC_ACQUIRE); /* For mapped gets; pairs with their writer's drain_stores. */
 	return head->operations[1] == head->settled_at;
 }
 
@@ -178,8 +175,9 @@ P2PRMA_INLINE_ int p2prma_fetch_add(p2prma_queue *queue, p2prma_remote *remote, 
 
 P2PRMA_INLINE_ int p2prma_flush(p2prma_queue *queue, int timeout_ms)
 {
-	return __builtin_expect(queue && p2prma_is_settled_(queue), 1) ? 0
-								       : p2prma_flush_in_library_(queue, timeout_ms);
+	if (__builtin_expect(queue && p2prma_is_settled_(queue), 1))
+		return 0;
+	return p2prma_flush_in_library_(queue, timeout_ms);
 }
 #endif
 #endif

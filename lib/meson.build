@@ -56,7 +56,8 @@ sources = files(
   'path/shm/connect.c',
   'path/shm/stream.c',
   'path/shm/trial.c',
-  'path/tcp/tcp.c',
+  'path/tcp/connect.c',
+  'path/tcp/stream.c',
 )
 link_deps = [uuid_dep, threads_dep]
 if verbs_found

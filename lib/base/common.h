@@ -12,7 +12,7 @@
 #include <sys/queue.h>
 #include <time.h>
 
-#define P2PRMA_NO_INLINE
+#define P2PRMA_NO_INLINE 1
 #pragma GCC visibility push(default)
 #include <p2prma.h>
 #pragma GCC visibility pop

@@ -49,9 +49,8 @@ struct operation {
 			uint64_t signal_add;
 			const void *notice;
 			size_t issued, streaming; /* Bytes so far, and those that the current request still owes. */
-			uint64_t
-				after; /* A fence: this many of the link's records must retire before it goes direct. */
-			uint64_t failures_known; /* If the link has had more, its signal and notice are cancelled. */
+			uint64_t after;		  /* A fence: so many records must retire before it goes direct. */
+			uint64_t failures_known;  /* If the link has had more, its signal and notice are cancelled. */
 			struct kept *kept;
 		};
 	};
@@ -64,7 +63,7 @@ struct link {
 	struct channel *channel; /* NULL unless connected. */
 	enum path_id path;
 	bool express;  /* Connected, with nothing unissued and no fence in force. */
-	bool may_park; /* The queue's lock, which takes a barrier that the kernel may deny. */
+	bool may_park; /* Parking the queue's lock needs a barrier that the kernel may deny. */
 	bool dialing, push_due, forgive_due;
 	bool push_soon;	   /* More may follow, but if the user goes away the loop must send what there is. */
 	bool awaited;	   /* By p2prma_remote_connect. */

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /*
- * The simple calls. Each tries up to three ways, and only the last explains what is wrong with its arguments:
- * a mapped lane, with no lock; the express way, straight into the channel; and queue_post.
+ * The simple calls. They try the quickest way first, and only the last explains what is wrong with the arguments:
+ * a mapped lane, with no lock; the queue's run; the express way, which starts a run; and queue_post.
  */
 #include "origin/express.h"
 #include "origin/lane.h"

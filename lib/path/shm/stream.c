@@ -15,6 +15,7 @@
 #define SEGMENT_ALIGNMENT (4 * KIB)
 #define TAKE_AHEAD_MAX (32 * KIB)
 #define TAKE_MIN KIB
+
 /* In nanoseconds. */
 #define MAILBOX_PAUSE_MAX 400
 #define MAILBOX_PAUSE_STEP 2
@@ -66,6 +67,7 @@ static void publish(struct shm_channel *shm)
 		return;
 	struct cell *cell = &shm->outbound->cells[shm->cells_sent++ % SHM_CELLS];
 	uint32_t number = shm->cells_sent;
+	/* The answer to a long request would come after the mailbox's pause. */
 	if (shm->has_mailbox && (length < BATCH_MIN || shm->owner)) {
 		cell = &shm->rings->mailbox;
 		number = mailbox_number(shm, number, true);
