@@ -93,6 +93,22 @@ Scenario(runs, a_stale_one_leaves_its_neighbours_whole, ASLEEP | POLLING)
 	check_bytes(untouched, scratch(KIB), sizeof(untouched));
 }
 
+Scenario(runs, fetch_adds_and_gets_share_one, ASLEEP | POLLING)
+{
+	struct target *target = target_open(rig, KIB, READ_WRITE);
+	uint64_t before[100], seen[100];
+
+	target_write(target, 8, &(uint64_t){77}, 8);
+	check_ok(p2prma_remote_connect(rig->queue, target->remote, PATIENCE_MS, NULL));
+	for (size_t i = 0; i < COUNT_OF(before); i++) {
+		check_ok(p2prma_fetch_add(rig->queue, target->remote, 0, 3, &before[i]));
+		check_ok(p2prma_get(rig->queue, target->remote, 8, &seen[i], 8));
+	}
+	check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
+	for (size_t i = 0; i < COUNT_OF(before); i++)
+		check(before[i] == 3 * i && seen[i] == 77);
+}
+
 Scenario(runs, gets_see_nothing_of_a_put_behind_their_fence, ASLEEP | POLLING)
 {
 	struct target *target = connected_target(rig, LENGTH, 0);

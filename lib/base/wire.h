@@ -33,7 +33,8 @@ enum {
 	ACTION_AIM,	  /* A header's first two words: the region for the short requests that follow. */
 	ACTION_SHORT_PUT, /* A short_request, and then its bytes. */
 	ACTION_SHORT_GET,
-	ACTION_SHORT_SIGNAL /* A short put with the amount to add before its bytes. */
+	ACTION_SHORT_SIGNAL,   /* A short put, with the amount to add before its bytes. */
+	ACTION_SHORT_FETCH_ADD /* A short_request for 8 bytes, and then the amount to add to them. */
 };
 
 #define AIM_SIZE (2 * sizeof(uint64_t))
@@ -41,10 +42,22 @@ enum {
 #define SHORT_WIDTH_MAX ((size_t)1 << SHORT_WIDTH_BITS)
 #define SHORT_OFFSET_LIMIT ((uint64_t)1 << (56 - SHORT_WIDTH_BITS))
 
-/* One word for a contiguous put or get, since on shm a run of them costs by the cache line. */
+/* One word for a plain, contiguous operation, since on shm a run of them costs by the cache line. */
 static inline uint64_t short_request(unsigned action, size_t offset, size_t width)
 {
 	return (((offset << SHORT_WIDTH_BITS) + width - 1) << 8) + action;
+}
+
+static inline bool short_fetches(unsigned action)
+{
+	return action == ACTION_SHORT_GET || action == ACTION_SHORT_FETCH_ADD;
+}
+
+/* With all that follows its word. */
+static inline size_t short_size(unsigned action, size_t width)
+{
+	return sizeof(uint64_t) + (action == ACTION_SHORT_SIGNAL ? sizeof(uint64_t) : 0) +
+	       (action == ACTION_SHORT_GET ? 0 : width);
 }
 
 static inline size_t short_width(uint64_t word)

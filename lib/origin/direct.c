@@ -5,6 +5,7 @@
 
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -49,8 +50,8 @@ static ssize_t kernel_copy(const struct spans *spans)
 	struct peer *peer = spans->remote->peer;
 	bool small = spans->get && spans->count == 1 && spans->bytes <= PROC_READ_MAX;
 	int fd = small ? atomic_load(&peer->memory_fd) : -1;
-	if (fd >= 0)
-		return pread(fd, spans->local->iov_base, spans->bytes, (off_t)(uintptr_t)spans->there->iov_base);
+	if (fd >= 0) /* Not pread, at which the thread could be cancelled with its hazard set. */
+		return syscall(SYS_pread64, fd, spans->local->iov_base, spans->bytes, spans->there->iov_base);
 	ssize_t copied = (spans->get ? process_vm_readv : process_vm_writev)(thread, spans->local, spans->count,
 									     spans->there, spans->count, 0);
 	if (small && copied > 0 && !atomic_exchange(&peer->memory_tried, true))

@@ -37,31 +37,40 @@ static always_inline_ struct operation *find_record(struct link *link, enum rout
 	return record;
 }
 
-/* A put or get, as its caller gave it. */
+/* An operation, as its caller gave it. */
 struct transfer {
+	unsigned action; /* Its short request's. */
 	p2prma_remote *remote;
 	size_t offset;
 	char *local;
 	size_t length;
-	bool put, signals;
-	uint64_t signal_add;
+	uint64_t add; /* To the signal, or the word. */
 };
+
+static always_inline_ bool is_put(const struct transfer *transfer)
+{
+	return !short_fetches(transfer->action);
+}
+
+static always_inline_ bool signals(const struct transfer *transfer)
+{
+	return transfer->action == ACTION_SHORT_SIGNAL;
+}
 
 static always_inline_ bool start_served(const struct run *run, const struct transfer *transfer)
 {
 	const p2prma_remote *remote = transfer->remote;
-	unsigned action = transfer->signals ? ACTION_SHORT_SIGNAL : transfer->put ? ACTION_SHORT_PUT : ACTION_SHORT_GET;
+	unsigned action = transfer->action;
 	if (rarely((remote->flags & HANDLE_SHARED) && run->link->hazard) ||
 	    rarely(remote->length > SHORT_OFFSET_LIMIT) ||
 	    !channel_reserve(run->channel, AIM_SIZE + short_size(action, transfer->length)))
 		return false;
 	aim(run->link, &remote->target);
-	wire_word *rest =
-		(wire_word *)run_add_request(run, action, transfer->offset, transfer->local, transfer->length);
-	if (transfer->signals)
-		*rest++ = transfer->signal_add;
-	if (transfer->put)
-		channel_pack(run->channel, (char *)rest, transfer->local, 0, transfer->length, 1);
+	char *rest = run_add_request(run, action, transfer->offset, transfer->local, transfer->length);
+	if (action == ACTION_SHORT_SIGNAL || action == ACTION_SHORT_FETCH_ADD)
+		rest = mempcpy(rest, &transfer->add, sizeof(transfer->add));
+	if (is_put(transfer))
+		channel_pack(run->channel, rest, transfer->local, 0, transfer->length, 1);
 	return true;
 }
 
@@ -69,9 +78,9 @@ static always_inline_ bool start_moved(const struct run *run, const struct trans
 {
 	struct link *link = run->link;
 	struct channel *channel = run->channel;
-	if (link->path != PATH_VERBS || transfer->length > P2PRMA_COPY_MAX ||
+	if (signals(transfer) || link->path != PATH_VERBS || transfer->length > P2PRMA_COPY_MAX ||
 	    !channel->ops->move(channel, &transfer->remote->target, transfer->offset, transfer->local, transfer->length,
-				!transfer->put))
+				!is_put(transfer)))
 		return false;
 	traffic_add(run->traffic, 1, transfer->length);
 	run->record->end_move = channel->moves_posted;
@@ -83,10 +92,15 @@ static always_inline_ bool link_takes(const struct link *link, const struct tran
 {
 	if (unlikely(!link || !link->express))
 		return false;
-	if (transfer->signals && (rarely(link->failures != link->failures_reported) || rarely(link->forgive_due)))
+	if (signals(transfer) && (rarely(link->failures != link->failures_reported) || rarely(link->forgive_due)))
 		return false;
 	return likely(transfer->length <= P2PRMA_COPY_MAX) ||
 	       transfer->length <= piece_limit(link->channel->chunk, P2PRMA_PUT);
+}
+
+static always_inline_ unsigned public_action(const struct transfer *transfer)
+{
+	return transfer->action == ACTION_SHORT_FETCH_ADD ? P2PRMA_ADD : is_put(transfer) ? P2PRMA_PUT : P2PRMA_GET;
 }
 
 /* Posts the transfer, and sets up the queue's run. False: it has to go the general way. */
@@ -95,18 +109,16 @@ static always_inline_ bool start_run(struct link *link, const struct transfer *t
 	if (!link_takes(link, transfer))
 		return false;
 	const p2prma_remote *remote = transfer->remote;
-	enum route route = route_choose(link, remote, transfer->put ? P2PRMA_PUT : P2PRMA_GET, transfer->length, 1,
-					transfer->signals);
+	enum route route = route_choose(link, remote, public_action(transfer), transfer->length, 1, signals(transfer));
 	struct run run = {
-		.name = remote->serial + (route == ROUTE_SERVED ? RUN_SERVED_PUTS : RUN_MOVED_PUTS) + !transfer->put,
+		.name = remote->serial + (route == ROUTE_SERVED ? RUN_SERVED_PUTS : RUN_MOVED_PUTS) + !is_put(transfer),
 		.small_reach = small_reach(remote->length),
 		.link = link,
 		.channel = link->channel,
-		.record = find_record(link, route, transfer->length, transfer->put),
+		.record = find_record(link, route, transfer->length, is_put(transfer)),
 		.traffic = &link->queue->counters.traffic[link->path][route],
 	};
-	if (unlikely(!run.record) ||
-	    !(route == ROUTE_SERVED ? start_served(&run, transfer) : !transfer->signals && start_moved(&run, transfer)))
+	if (unlikely(!run.record) || !(route == ROUTE_SERVED ? start_served : start_moved)(&run, transfer))
 		return false;
 	if (run.record != link->last)
 		link_append(link);
@@ -120,44 +132,38 @@ static always_inline_ bool is_plain(const p2prma_queue *queue, const struct tran
 	const p2prma_remote *remote = transfer->remote;
 	return !rarely(transfer->length - 1 >= SHORT_WIDTH_MAX) &&
 	       !rarely(!range_fits(transfer->offset, transfer->length, remote->length)) &&
-	       !rarely(!(remote->flags & (transfer->put ? P2PRMA_WRITE : P2PRMA_READ))) &&
+	       !rarely(action_rights(public_action(transfer), !is_put(transfer)) & ~remote->flags) &&
 	       !rarely(remote->peer->number >= queue->link_count);
 }
 
-static always_inline_ int post_generally(p2prma_queue *queue, const struct transfer *transfer)
-{
-	return queue_post_transfer(queue, transfer->remote, transfer->offset, transfer->local, transfer->length,
-				   transfer->put, transfer->signals ? &transfer->signal_add : NULL);
-}
-
 /* For one that may not be held for batching. Telling the loop takes its lock, so this has to have the queue's own. */
-static always_inline_ int post_and_attend(p2prma_queue *queue, const struct transfer *transfer)
+static always_inline_ bool post_and_attend(p2prma_queue *queue, const struct transfer *transfer)
 {
 	queue_lock(queue);
 	struct link *link = queue->links[transfer->remote->peer->number];
 	bool posted = start_run(link, transfer), large = transfer->length > P2PRMA_COPY_MAX;
 	if (posted) {
 		link->push_soon |= large;
-		link->push_due |= transfer->signals;
-		if (transfer->signals && large) /* The caller will want its source back. */
+		link->push_due |= signals(transfer);
+		if (signals(transfer) && large) /* The caller will want its source back. */
 			link_settle(link);
 		link_set_going(link);
 	}
 	queue_publish(queue);
-	return posted ? 0 : post_generally(queue, transfer);
+	return posted;
 }
 
-static always_inline_ int express(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local, size_t length,
-				  bool put)
+static always_inline_ bool express(p2prma_queue *queue, struct transfer transfer)
 {
-	const struct transfer transfer = {remote, offset, local, length, put, false, 0};
 	if (!is_plain(queue, &transfer))
-		return post_generally(queue, &transfer);
+		return false;
+	if (signals(&transfer))
+		return post_and_attend(queue, &transfer);
 	step_inside(queue);
 	bool posted = false, needs_loop = false, parked = load_relaxed(&queue->parked);
 	if (parked || likely(lock_try(&queue->lock))) {
-		struct link *link = queue->links[remote->peer->number];
-		needs_loop = length > P2PRMA_COPY_MAX && link && !link->push_soon;
+		struct link *link = queue->links[transfer.remote->peer->number];
+		needs_loop = transfer.length > P2PRMA_COPY_MAX && link && !link->push_soon;
 		posted = !needs_loop && start_run(link, &transfer);
 		queue_announce(queue); /* A move may reap the failure of an earlier one. */
 		if (!parked && posted && link->may_park)
@@ -166,22 +172,31 @@ static always_inline_ int express(p2prma_queue *queue, p2prma_remote *remote, si
 			queue_unlock(queue);
 	}
 	step_outside(queue);
-	return posted ? 0 : needs_loop ? post_and_attend(queue, &transfer) : post_generally(queue, &transfer);
+	return needs_loop ? post_and_attend(queue, &transfer) : posted;
 }
 
 int express_put(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *source, size_t length)
 {
-	return express(queue, remote, offset, source, length, true);
+	if (express(queue, (struct transfer){ACTION_SHORT_PUT, remote, offset, source, length, 0}))
+		return 0;
+	return queue_post_transfer(queue, remote, offset, source, length, true, NULL);
 }
 
 int express_get(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *destination, size_t length)
 {
-	return express(queue, remote, offset, destination, length, false);
+	if (express(queue, (struct transfer){ACTION_SHORT_GET, remote, offset, destination, length, 0}))
+		return 0;
+	return queue_post_transfer(queue, remote, offset, destination, length, false, NULL);
 }
 
-int express_put_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *source, size_t length,
-		       uint64_t add)
+bool express_put_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *source, size_t length,
+			uint64_t add)
 {
-	const struct transfer transfer = {remote, offset, source, length, true, true, add};
-	return is_plain(queue, &transfer) ? post_and_attend(queue, &transfer) : post_generally(queue, &transfer);
+	return express(queue, (struct transfer){ACTION_SHORT_SIGNAL, remote, offset, source, length, add});
+}
+
+bool express_fetch_add(p2prma_queue *queue, p2prma_remote *remote, size_t offset, uint64_t add, uint64_t *previous)
+{
+	return express(queue,
+		       (struct transfer){ACTION_SHORT_FETCH_ADD, remote, offset, (char *)previous, sizeof(add), add});
 }

@@ -7,13 +7,14 @@
 
 #include "origin/queue.h"
 
-/* Neither pointer is NULL. What can't start a run goes on to queue_post. */
+/* No pointer is NULL. What can't start a run goes on to queue_post. */
 int express_put(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *source, size_t length);
 int express_get(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *destination, size_t length);
 
-/* With a signal, which is sent at once. */
-int express_put_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *source, size_t length,
-		       uint64_t add);
+/* These return whether it was posted. The word is aligned. */
+bool express_put_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *source, size_t length,
+			uint64_t add);
+bool express_fetch_add(p2prma_queue *queue, p2prma_remote *remote, size_t offset, uint64_t add, uint64_t *previous);
 
 enum run_kind { RUN_SERVED_PUTS, RUN_SERVED_GETS, RUN_MOVED_PUTS, RUN_MOVED_GETS };
 
@@ -26,12 +27,6 @@ static always_inline_ void step_inside(p2prma_queue *queue)
 static always_inline_ void step_outside(p2prma_queue *queue)
 {
 	store_release(&queue->inside, false); /* Pairs with the load in try_enter. */
-}
-
-static always_inline_ size_t short_size(unsigned action, size_t length)
-{
-	return sizeof(wire_word) + (action == ACTION_SHORT_SIGNAL ? sizeof(uint64_t) : 0) +
-	       (action == ACTION_SHORT_GET ? 0 : length);
 }
 
 static always_inline_ bool takes_get(const struct operation *record, size_t length)
@@ -48,7 +43,7 @@ static always_inline_ char *run_add_request(const struct run *run, unsigned acti
 	char *out = run->channel->out;
 	run->channel->out = out + short_size(action, length);
 	record->end_request = ++link->requests;
-	if (action == ACTION_SHORT_GET) {
+	if (short_fetches(action)) {
 		link->answer_expected = link->requests;
 		record->destinations[record->tile.rows++] = local;
 	}

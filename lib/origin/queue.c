@@ -109,8 +109,9 @@ static never_inline int flush_slowly(p2prma_queue *queue, int timeout_ms)
 		if (link->channel)
 			link_push(link);
 	}
-	queue_unlock(queue);
-	if (queue_wait(queue, is_idle, &status, timeout_ms))
+	bool idle = is_idle(queue, &status);
+	queue_publish(queue);
+	if (idle || queue_wait(queue, is_idle, &status, timeout_ms))
 		return status;
 	return fail(ETIMEDOUT, "operations are still under way after %d ms; flush again to go on waiting", timeout_ms);
 }

@@ -22,7 +22,7 @@ struct kept {
 enum record_kind {
 	RECORD_SINGLE,
 	RECORD_RUN, /* Any number of short operations that need nothing but an acknowledgement. */
-	RECORD_GETS /* Short served gets of one width, a request each. The tile has a row for each. */
+	RECORD_GETS /* Short served gets and fetch-adds of one width, a request each. The tile has a row for each. */
 };
 
 /* One operation, or a run of short ones. */

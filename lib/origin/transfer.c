@@ -91,9 +91,10 @@ static always_inline_ int transfer_signal(p2prma_queue *queue, p2prma_remote *re
 {
 	bool is_sound = queue && remote && (local || !length) && length <= DIRECT_PIECE_MAX;
 	void *hazard = is_sound ? lane_begin(queue, remote, offset, length, put, LANE_ORDERED) : NULL;
+	if (!hazard && is_sound && put && express_put_signal(queue, remote, offset, local, length, add))
+		return 0;
 	if (!hazard)
-		return is_sound && put ? express_put_signal(queue, remote, offset, local, length, add)
-				       : queue_post_transfer(queue, remote, offset, local, length, put, &add);
+		return queue_post_transfer(queue, remote, offset, local, length, put, &add);
 	char *at = p2prma_at_(remote, offset);
 	if (local)
 		copy_bytes(put ? at : local, put ? local : at, length);
@@ -114,9 +115,17 @@ int p2prma_get_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset,
 	return transfer_signal(queue, remote, offset, destination, length, false, add);
 }
 
+static always_inline_ bool is_aligned_word(const p2prma_queue *queue, const p2prma_remote *remote, size_t offset)
+{
+	return !rarely(!queue) && !rarely(!remote) && !rarely((remote->target.address + offset) % sizeof(uint64_t));
+}
+
 static never_inline int post_atomic(p2prma_queue *queue, p2prma_remote *remote, size_t offset, uint64_t operand,
 				    const uint64_t *expected, uint64_t *previous)
 {
+	if (!expected && previous && is_aligned_word(queue, remote, offset) &&
+	    express_fetch_add(queue, remote, offset, operand, previous))
+		return 0;
 	p2prma_op op = {
 		.action = expected ? P2PRMA_COMPARE_SWAP : P2PRMA_ADD,
 		.type = P2PRMA_U64,
@@ -132,8 +141,7 @@ static never_inline int post_atomic(p2prma_queue *queue, p2prma_remote *remote, 
 
 static always_inline_ void *begin_on_word(p2prma_queue *queue, p2prma_remote *remote, size_t offset, bool fetches)
 {
-	if (rarely(!queue) || rarely(!remote) || (rarely(!(remote->flags & P2PRMA_READ)) && fetches) ||
-	    rarely((remote->target.address + offset) % sizeof(uint64_t)))
+	if (!is_aligned_word(queue, remote, offset) || (rarely(!(remote->flags & P2PRMA_READ)) && fetches))
 		return NULL;
 	return likely(p2prma_reaches_small_(remote, offset, true))
 		       ? p2prma_begin_(queue, remote, LANE_PLAIN)

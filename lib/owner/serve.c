@@ -328,7 +328,7 @@ static int serve_request(struct session *session, struct request request)
 
 static bool is_short(unsigned action)
 {
-	return action >= ACTION_SHORT_PUT && action <= ACTION_SHORT_SIGNAL;
+	return action >= ACTION_SHORT_PUT && action <= ACTION_SHORT_FETCH_ADD;
 }
 
 /* Returns the cost of what it did, which is above 0; -EAGAIN; or a fault. */
@@ -355,17 +355,23 @@ static int serve_next(struct session *session)
 		channel->in += size;
 		return REQUEST_COST;
 	}
-	struct request request = session->aim;
-	request.action = action == ACTION_SHORT_GET ? P2PRMA_GET : P2PRMA_PUT;
-	request.flags = action == ACTION_SHORT_SIGNAL ? REQUEST_SIGNAL : 0;
+	static const struct request in_full[] = {
+		{.action = P2PRMA_PUT},
+		{.action = P2PRMA_GET},
+		{.action = P2PRMA_PUT, .flags = REQUEST_SIGNAL},
+		{.action = P2PRMA_ADD, .type = P2PRMA_U64, .flags = REQUEST_FETCH},
+	};
+	struct request request = in_full[action - ACTION_SHORT_PUT];
+	request.slot = session->aim.slot;
+	request.key = session->aim.key;
 	request.offset = short_offset(word);
 	request.width = short_width(word);
 	return serve_record(session, &request, size);
 }
 
 /*
- * Runs the short requests at the front, and returns their cost. The first that is cut off, lacks room for its reply or
- * might be refused, or that signals, is left to serve_next.
+ * Runs the short puts and gets at the front, and returns their cost. The first that is cut off, lacks room for its
+ * reply or might be refused is left to serve_next.
  */
 static int serve_short(struct session *session)
 {

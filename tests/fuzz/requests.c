@@ -79,11 +79,10 @@ static size_t add_short(uint8_t *data, size_t size, size_t max_size, unsigned se
 {
 	size_t width = 1 + draw(&seed, draw(&seed, 2) ? 8 : draw(&seed, 8) ? P2PRMA_COPY_MAX : SHORT_WIDTH_MAX);
 	size_t offset = draw(&seed, 2) ? 0 : LENGTH - width + draw(&seed, 2);
-	unsigned action = ACTION_SHORT_PUT + (unsigned)draw(&seed, 3);
+	unsigned action = ACTION_SHORT_PUT + (unsigned)draw(&seed, 4);
 	uint64_t words[] = {ACTION_AIM | (uint64_t)draw(&seed, REGIONS + 1) << 32, KEY,
 			    short_request(action, offset, width)};
-	size_t end = sizeof(words) + (action == ACTION_SHORT_SIGNAL ? sizeof(uint64_t) : 0) +
-		     (action == ACTION_SHORT_GET ? 0 : width);
+	size_t end = AIM_SIZE + short_size(action, width);
 	if (end > max_size - size)
 		return size;
 	memset(data + size, 1, end);
