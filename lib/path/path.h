@@ -72,7 +72,7 @@ struct channel {
 	struct counters *counters;
 	size_t chunk;	   /* The most that may be reserved at once. */
 	unsigned borrowed; /* Lent payloads that it has yet to read. */
-	bool past_caches;  /* Large payloads reach the peer sooner if they are written straight to memory. */
+	bool past_caches;  /* Large payloads in the reserved room had better be written straight to memory. */
 	bool reached;	   /* While connecting: the host has answered, if not yet the owner. */
 	bool broken;	   /* Nothing more will be sent. `receive` says why, after the last bytes. */
 

@@ -56,9 +56,9 @@ struct shm_channel {
 	bool has_mailbox;	      /* It is this end's turn. */
 	bool mailbox_written;	      /* And not looked at since. */
 	uint64_t mailbox_pause, first_look_at;
-	size_t burst;	     /* How much of the bulk ring it has filled since it was last idle. */
-	uint64_t taken_end;  /* The lines from the head to here are in this core's cache. */
-	bool packs_uncached; /* The last claim was for that. */
+	size_t burst;	    /* How much of the bulk ring it has filled since it was last idle. */
+	uint64_t taken_end; /* The lines from the head to here are in this core's cache. */
+	bool on_trial;	    /* The trial chose the way for the last claim. */
 	bool doorbell_due;
 	struct cell letter; /* The last from the mailbox. */
 	struct trial trial;

@@ -84,8 +84,8 @@ static void publish(struct shm_channel *shm)
 	cell->length = (uint32_t)length;
 	store_release(&cell->number, number); /* Pairs with the loads in next_cell. */
 	shm->doorbell_due = true;
-	if (length > PAST_CACHES_MIN)
-		channel->past_caches = trial_note(&shm->trial, length, channel->past_caches);
+	if (shm->on_trial)
+		trial_note(&shm->trial, length);
 	channel->out = channel->out_end = shm->unsent = NULL;
 }
 
@@ -112,7 +112,9 @@ static void take_lines(struct shm_channel *shm, size_t size)
 
 static bool claim(struct shm_channel *shm, size_t need)
 {
-	bool uncached = shm->channel.past_caches && need >= PAST_CACHES_MIN;
+	/* A lone record that is not long is quickest through lines that were taken ahead. */
+	shm->on_trial = need >= PAST_CACHES_MIN && (shm->burst || need > PREFETCHED_MAX);
+	bool uncached = shm->on_trial && shm->trial.uncached;
 	size_t batch = shm->burst && !uncached ? MIN(BATCH_RECORDS * need, TAKE_AHEAD_MAX) : 0;
 	size_t size = align_up(MAX(need, MAX(batch, BATCH_MIN)), CACHE_LINE);
 	if (shm->cells_sent - shm->cells_freed >= SHM_CELLS || !ring_claim(&shm->bulk, size))
@@ -121,7 +123,7 @@ static bool claim(struct shm_channel *shm, size_t need)
 		take_lines(shm, shm->burst ? size : need);
 	shm->channel.out = shm->unsent = ring_at(&shm->bulk, shm->bulk.head);
 	shm->channel.out_end = shm->unsent + size;
-	shm->packs_uncached = uncached;
+	shm->channel.past_caches = uncached;
 	return true;
 }
 
@@ -199,7 +201,7 @@ static void take_lines_ahead(struct shm_channel *shm)
 		return;
 	size_t size = MIN(shm->burst, SHM_BULK_SIZE - shm->bulk.head % SHM_BULK_SIZE);
 	shm->burst = 0;
-	if (size > TAKE_AHEAD_MAX || shm->packs_uncached)
+	if (size > TAKE_AHEAD_MAX || shm->channel.past_caches)
 		return;
 	if (shm->bulk.head + size - shm->bulk.freed > SHM_BULK_SIZE)
 		learn_freed(shm);

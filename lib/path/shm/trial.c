@@ -10,7 +10,7 @@
 /* The lap after a change of way is not timed. */
 enum { TIME_CHOSEN, SETTLE_OTHER, TIME_OTHER, TRIAL_PHASES };
 
-bool trial_note(struct trial *trial, size_t length, bool way)
+void trial_note(struct trial *trial, size_t length)
 {
 	uint64_t now = clock_now();
 	trial->nanoseconds += MIN(now - trial->last_end, PAUSE_MAX); /* A pause may be a wait for the reader. */
@@ -18,16 +18,17 @@ bool trial_note(struct trial *trial, size_t length, bool way)
 	trial->last_end = now;
 	unsigned phase = trial->phase, laps = phase == TIME_CHOSEN ? MAX(trial->chosen_laps, TRIAL_LAPS) : TRIAL_LAPS;
 	if (trial->bytes < (phase == SETTLE_OTHER ? 1 : laps) * SHM_BULK_SIZE)
-		return way;
+		return;
 	uint64_t cost = 1000 * trial->nanoseconds / trial->bytes;
 	trial->nanoseconds = trial->bytes = 0;
 	trial->phase = (phase + 1) % TRIAL_PHASES;
-	if (phase == TIME_CHOSEN)
+	if (phase == TIME_CHOSEN) {
 		trial->cost = cost;
-	if (phase != TIME_OTHER)
-		return phase == TIME_CHOSEN ? !way : way;
-	bool other_wins = cost < trial->cost;
-	trial->chosen_laps =
-		other_wins ? 2 * TRIAL_LAPS : MIN(4 * MAX(trial->chosen_laps, TRIAL_LAPS), CHOSEN_LAPS_MAX);
-	return other_wins ? way : !way;
+		trial->uncached = !trial->uncached;
+	} else if (phase == TIME_OTHER && cost < trial->cost) {
+		trial->chosen_laps = 2 * TRIAL_LAPS;
+	} else if (phase == TIME_OTHER) {
+		trial->chosen_laps = MIN(4 * MAX(trial->chosen_laps, TRIAL_LAPS), CHOSEN_LAPS_MAX);
+		trial->uncached = !trial->uncached;
+	}
 }

@@ -8,10 +8,11 @@
 #include "base/common.h"
 
 struct trial {
+	bool uncached; /* The way to write now. */
 	unsigned phase, chosen_laps;
 	uint64_t last_end, nanoseconds, bytes;
 	uint64_t cost; /* Of the chosen way, in picoseconds a byte. */
 };
 
-/* Counts a large send that went one way, and returns the way for the next. */
-bool trial_note(struct trial *trial, size_t length, bool way);
+/* Counts a large send. */
+void trial_note(struct trial *trial, size_t length);
