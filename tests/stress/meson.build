@@ -27,10 +27,14 @@ foreach name, details : stress_programs
   endforeach
 endforeach
 
+small_puts = ''
+if cc.has_header('valgrind/callgrind.h')
+  small_puts = executable('small_puts', 'small_puts.c', dependencies: p2prma_dep)
+endif
 test(
   'put-instructions',
   find_program('count-instructions'),
-  args: [executable('small_puts', 'small_puts.c', dependencies: p2prma_dep), get_option('optimization')],
+  args: [small_puts, get_option('optimization')],
   suite: ['verbs', 'no_sanitizer'],
   timeout: 300,
 )
