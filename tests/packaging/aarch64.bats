@@ -59,8 +59,10 @@ cross_build() {
 
 	P2PRMA_PATHS=tcp greets build/docs/examples/put_signal
 	# The emulator ignores MADV_POPULATE_WRITE, by which the library finds read-only memory, and cuts TCP_INFO, by
-	# which it finds a silent host, to four bytes. What is too large or too slow for a sanitizer is so here too.
-	CRITERION_TEST_PATTERN='!(memory/read_only_*|networks/a_long_partition_*|networks/a_host_goes_silent_*)' \
+	# which it finds a silent host, to four bytes. It keeps a record of each page that was ever mapped, which after
+	# hundreds of connections looks like a leak. What is too large or too slow for a sanitizer is so here too.
+	local hidden='memory/read_only_*|networks/a_long_partition_*|networks/a_host_goes_silent_*|strangers/half_*'
+	CRITERION_TEST_PATTERN="!($hidden)" \
 		TEST_SLOWDOWN=20 meson test -C build --print-errorlogs \
 		--suite tcp --no-suite no_sanitizer >results || { cat results && false; }
 	grep -aE 'transfers-tcp +OK' results
