@@ -4,8 +4,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-/* Between these, libc's memcpy is as good as any. */
-#define FORWARD_MAX (3 * KIB)
+/* Between COPY_MEDIUM_MAX and these, libc's memcpy is as good as any. */
 #define STRING_MIN (512 * KIB)
 #define UNCACHED_MIN (16 * MIB) /* It would only push everything else out of the caches. */
 
@@ -13,27 +12,6 @@
 #define WALK_STEP_MIN (32 * KIB) /* A shorter copy does not make up for the wait at the end of an uncached one. */
 #define WALK_TILE_MIN (16 * KIB) /* Rows gain more, as no string move suits them. */
 #define UNCACHED_ROW_MIN 512
-
-#define with_avx __attribute__((target("avx2")))
-
-static with_avx always_inline_ void copy_vector(char *to, const char *from)
-{
-	_mm256_storeu_si256((__m256i *)to, _mm256_loadu_si256((const __m256i *)from));
-}
-
-/* libc copies some alignments backwards, which defeats the prefetcher over a run of rows or messages. */
-static with_avx void copy_forward(char *to, const char *from, size_t length)
-{
-	copy_vector(to, from);
-	size_t at = 32 - (uintptr_t)to % 32;
-	for (; at + 64 <= length; at += 64) {
-		copy_vector(to + at, from + at);
-		copy_vector(to + at + 32, from + at + 32);
-	}
-	if (at + 32 < length)
-		copy_vector(to + at, from + at);
-	copy_vector(to + length - 32, from + length - 32);
-}
 
 /* Whole words go out uncached too, so that rows which meet in a line still never read it. */
 static void stream_words(char *to, const char *from, size_t length)
@@ -47,8 +25,8 @@ static void stream_words(char *to, const char *from, size_t length)
 	copy_small(to + at, from + at, length - at);
 }
 
-static with_avx void copy_uncached(char *to, size_t to_stride, const char *from, size_t stride, size_t width,
-				   size_t rows)
+static with_vectors void copy_uncached(char *to, size_t to_stride, const char *from, size_t stride, size_t width,
+				       size_t rows)
 {
 	size_t ahead = rows > 1 && width < 4 * KIB ? 4 * KIB / width * stride : 4 * KIB;
 	for (; rows--; to += to_stride, from += stride) {
@@ -93,19 +71,23 @@ static bool walks_far(const char *to, size_t extent, size_t bytes)
 static bool copy_rows_if_far(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width,
 			     size_t rows)
 {
-	bool far = __builtin_cpu_supports("avx2") && width >= UNCACHED_ROW_MIN && width * rows >= WALK_TILE_MIN &&
+	bool far = has_vectors() && width >= UNCACHED_ROW_MIN && width * rows >= WALK_TILE_MIN &&
 		   walks_far(to, to_stride * rows, width * rows);
 	if (far)
 		copy_uncached(to, to_stride, from, from_stride, width, rows);
 	return far;
 }
 
+static with_vectors void call_copy_medium(char *to, const char *from, size_t length)
+{
+	copy_medium(to, from, length);
+}
+
 void copy_large(void *to, const void *from, size_t length)
 {
-	bool avx = __builtin_cpu_supports("avx2");
-	if (avx && length <= FORWARD_MAX)
-		copy_forward(to, from, length);
-	else if (avx && length >= WALK_STEP_MIN && walks_far(to, length, length))
+	if (is_medium_copy(length))
+		call_copy_medium(to, from, length);
+	else if (has_vectors() && length >= WALK_STEP_MIN && walks_far(to, length, length))
 		copy_uncached(to, 0, from, 0, length, 1);
 	/* A string move writes whole lines without reading them first, but some processors crawl at such a distance. */
 	else if (length >= STRING_MIN && ((uintptr_t)to - (uintptr_t)from - 1) % (4 * KIB) >= CACHE_LINE - 1)
@@ -133,7 +115,7 @@ void copy_many_rows(char *to, size_t to_stride, const char *from, size_t from_st
 void pack_past_caches(char *to, const char *from, size_t stride, size_t width, size_t rows)
 {
 #if defined(__x86_64__)
-	if (__builtin_cpu_supports("avx2")) {
+	if (has_vectors()) {
 		copy_uncached(to, width, from, stride, width, rows);
 		return;
 	}

@@ -5,6 +5,16 @@
 #include "base/common.h"
 
 #define COPY_INLINE_MAX P2PRMA_SMALL_MAX_
+#define COPY_MEDIUM_MAX (3 * KIB)
+
+/* A function that is `with_vectors` may only be called if has_vectors(). */
+#if defined(__x86_64__)
+#define with_vectors __attribute__((target("avx2")))
+#define has_vectors() __builtin_cpu_supports("avx2")
+#else
+#define with_vectors
+#define has_vectors() false
+#endif
 
 /* More than COPY_INLINE_MAX bytes, which do not overlap. */
 void copy_large(void *to, const void *from, size_t length);
@@ -46,6 +56,30 @@ static always_inline_ void copy_small(void *to, const void *from, size_t length)
 		copy_ends(to, from, length, 2);
 	else if (length)
 		*(char *)to = *(const char *)from;
+}
+
+/* For more than COPY_INLINE_MAX bytes: whether copy_medium may take them. */
+static inline bool is_medium_copy(size_t length)
+{
+	return length <= COPY_MEDIUM_MAX && has_vectors();
+}
+
+static with_vectors always_inline_ void copy_vectors(char *to, const char *from, size_t count)
+{
+	typedef char vector __attribute__((vector_size(32), aligned(1), may_alias));
+#pragma GCC unroll 2
+	for (size_t i = 0; i < count; i++)
+		((vector *)to)[i] = ((const vector *)from)[i];
+}
+
+/* libc copies some alignments backwards, which defeats the prefetcher over a run of rows or messages. */
+static with_vectors always_inline_ void copy_medium(char *to, const char *from, size_t length)
+{
+	size_t tail = length - 64;
+	copy_vectors(to, from, 1);
+	for (size_t at = 32 - (uintptr_t)to % 32; at < tail; at += 64)
+		copy_vectors(to + at, from + at, 2);
+	copy_vectors(to + tail, from + tail, 2);
 }
 
 static always_inline_ void copy_bytes(void *to, const void *from, size_t length)

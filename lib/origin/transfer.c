@@ -27,6 +27,33 @@ static never_inline int get_any(p2prma_queue *queue, p2prma_remote *remote, size
 	return transfer_any(queue, remote, offset, local, length, false);
 }
 
+static with_vectors always_inline_ int transfer_medium(p2prma_queue *queue, p2prma_remote *remote, size_t offset,
+						       char *local, size_t length, bool put)
+{
+	/* The first and the last COPY_INLINE_MAX bytes each count as a small operation; the caller checked the first.
+	 */
+	void *hazard = p2prma_reaches_small_(remote, offset + length - COPY_INLINE_MAX, put)
+			       ? p2prma_begin_(queue, remote, LANE_PLAIN)
+			       : NULL;
+	if (unlikely(!hazard))
+		return (put ? put_any : get_any)(queue, remote, offset, local, length);
+	char *at = p2prma_at_(remote, offset);
+	copy_medium(put ? at : local, put ? local : at, length);
+	return p2prma_end_(queue, hazard, length, put);
+}
+
+static with_vectors never_inline hot_entry int put_medium(p2prma_queue *queue, p2prma_remote *remote, size_t offset,
+							  char *local, size_t length)
+{
+	return transfer_medium(queue, remote, offset, local, length, true);
+}
+
+static with_vectors never_inline hot_entry int get_medium(p2prma_queue *queue, p2prma_remote *remote, size_t offset,
+							  char *local, size_t length)
+{
+	return transfer_medium(queue, remote, offset, local, length, false);
+}
+
 static never_inline int write_in_run(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local,
 				     size_t length)
 {
@@ -68,6 +95,8 @@ static always_inline_ int transfer(p2prma_queue *queue, p2prma_remote *remote, s
 		return queue_post_transfer(queue, remote, offset, local, length, put, NULL);
 	if (rarely(!p2prma_reaches_small_(remote, offset, put)))
 		return (put ? put_in_run : get_in_run)(queue, remote, offset, local, length);
+	if (rarely(length > COPY_INLINE_MAX) && is_medium_copy(length))
+		return (put ? put_medium : get_medium)(queue, remote, offset, local, length);
 	void *hazard = rarely(length > COPY_INLINE_MAX) ? NULL : p2prma_begin_(queue, remote, LANE_PLAIN);
 	if (unlikely(!hazard))
 		return (put ? put_any : get_any)(queue, remote, offset, local, length);
