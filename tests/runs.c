@@ -78,6 +78,27 @@ Scenario(runs, lend_no_range_and_no_right_to_what_follows, ASLEEP | POLLING)
 	}
 }
 
+Scenario(runs, of_every_short_width_reach_the_last_byte_and_no_further, ANY_MEMORY | POLLING)
+{
+	size_t length = 16 * KIB;
+	struct target *target = connected_target(rig, length, 1);
+	unsigned char *contents = pattern(length, 1), *copy = scratch(length);
+
+	for (size_t width = 1; width <= 300; width++) {
+		size_t first = length - 2 * width, last = length - width;
+
+		fill_pattern(contents + first, 2 * width, width);
+		check_ok(p2prma_put(rig->queue, target->remote, first, contents + first, width));
+		check_error(p2prma_put(rig->queue, target->remote, last + 1, copy, width), ERANGE);
+		check_ok(outcome(rig->queue, p2prma_put(rig->queue, target->remote, last, contents + last, width)));
+		check_ok(p2prma_get(rig->queue, target->remote, first, copy + first, width));
+		check_error(p2prma_get(rig->queue, target->remote, last + 1, copy, width), ERANGE);
+		check_ok(outcome(rig->queue, p2prma_get(rig->queue, target->remote, last, copy + last, width)));
+		check_bytes(copy + first, contents + first, 2 * width);
+	}
+	target_expect(target, 0, contents, length);
+}
+
 Scenario(runs, a_stale_one_leaves_its_neighbours_whole, ASLEEP | POLLING)
 {
 	struct target *live = connected_target(rig, KIB, 1), *stale = connected_target(rig, KIB, 2);

@@ -52,26 +52,24 @@ static always_inline_ char *run_add_request(const struct run *run, unsigned acti
 	return out + sizeof(wire_word);
 }
 
-/* Between step_inside and step_outside: the kind of run that this continues, or something else if none. */
-static always_inline_ uint64_t run_continued(const p2prma_queue *queue, const p2prma_remote *remote, size_t offset,
-					     size_t length)
+/*
+ * Between step_inside and step_outside: the kind of run that an operation at that offset continues, or something else
+ * if none. It may be 1 to COPY_INLINE_MAX bytes long.
+ */
+static always_inline_ uint64_t run_continued(const p2prma_queue *queue, const p2prma_remote *remote, size_t offset)
 {
-	if (rarely(!load_relaxed(&queue->parked)) || rarely(length - 1 >= COPY_INLINE_MAX) ||
-	    rarely(offset >= queue->run.small_reach))
+	if (rarely(!load_relaxed(&queue->parked)) || rarely(offset >= queue->run.small_reach))
 		return UINT64_MAX;
 	return queue->run.name - remote->serial;
 }
 
-static always_inline_ bool run_serve(const struct run *run, size_t offset, char *local, size_t length, bool put)
+/* Whether run_add_request may follow. */
+static always_inline_ bool run_serves(const struct run *run, uint64_t kind, unsigned action, size_t length)
 {
-	unsigned action = put ? ACTION_SHORT_PUT : ACTION_SHORT_GET;
-	if (rarely(channel_room(run->channel) < short_size(action, length)) ||
-	    (!put && !takes_get(run->record, length)))
-		return false;
-	char *bytes = run_add_request(run, action, offset, local, length);
-	if (put)
-		copy_small(bytes, local, length);
-	return true;
+	bool put = action == ACTION_SHORT_PUT;
+	return kind == (put ? RUN_SERVED_PUTS : RUN_SERVED_GETS) &&
+	       !rarely(channel_room(run->channel) < short_size(action, length)) &&
+	       (put || takes_get(run->record, length));
 }
 
 /* Needs the channel to have `small_writes`. */

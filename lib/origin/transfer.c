@@ -6,6 +6,22 @@
 #include "origin/express.h"
 #include "origin/lane.h"
 
+/*
+ * Each way is a function of its own that ends in a jump to the next, so that the quick ones save no register. This
+ * makes put_WAY and get_WAY from transfer_WAY.
+ */
+#define SEPARATE(way, attributes)                                                                                      \
+	static never_inline attributes int put_##way(p2prma_queue *queue, p2prma_remote *remote, size_t offset,        \
+						     char *local, size_t length)                                       \
+	{                                                                                                              \
+		return transfer_##way(queue, remote, offset, local, length, true);                                     \
+	}                                                                                                              \
+	static never_inline attributes int get_##way(p2prma_queue *queue, p2prma_remote *remote, size_t offset,        \
+						     char *local, size_t length)                                       \
+	{                                                                                                              \
+		return transfer_##way(queue, remote, offset, local, length, false);                                    \
+	}
+
 static always_inline_ int transfer_any(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local,
 				       size_t length, bool put)
 {
@@ -16,43 +32,42 @@ static always_inline_ int transfer_any(p2prma_queue *queue, p2prma_remote *remot
 	copy_bytes(put ? at : local, put ? local : at, length);
 	return p2prma_end_(queue, hazard, length, put);
 }
+SEPARATE(any, hot_entry)
 
-static never_inline int put_any(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local, size_t length)
+/* A medium operation is in range if small ones at its start and here would be. */
+static always_inline_ size_t last_small(size_t offset, size_t length)
 {
-	return transfer_any(queue, remote, offset, local, length, true);
+	return offset + length - COPY_INLINE_MAX;
 }
 
-static never_inline int get_any(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local, size_t length)
-{
-	return transfer_any(queue, remote, offset, local, length, false);
-}
-
+/* The caller has checked its start. */
 static with_vectors always_inline_ int transfer_medium(p2prma_queue *queue, p2prma_remote *remote, size_t offset,
 						       char *local, size_t length, bool put)
 {
-	/* The first and the last COPY_INLINE_MAX bytes each count as a small operation; the caller checked the first.
-	 */
-	void *hazard = p2prma_reaches_small_(remote, offset + length - COPY_INLINE_MAX, put)
-			       ? p2prma_begin_(queue, remote, LANE_PLAIN)
-			       : NULL;
+	bool fits = p2prma_reaches_small_(remote, last_small(offset, length), put);
+	void *hazard = likely(fits) ? p2prma_begin_(queue, remote, LANE_PLAIN) : NULL;
 	if (unlikely(!hazard))
 		return (put ? put_any : get_any)(queue, remote, offset, local, length);
 	char *at = p2prma_at_(remote, offset);
 	copy_medium(put ? at : local, put ? local : at, length);
 	return p2prma_end_(queue, hazard, length, put);
 }
+SEPARATE(medium, with_vectors hot_entry)
 
-static with_vectors never_inline hot_entry int put_medium(p2prma_queue *queue, p2prma_remote *remote, size_t offset,
-							  char *local, size_t length)
+static with_vectors always_inline_ int transfer_medium_in_run(p2prma_queue *queue, p2prma_remote *remote, size_t offset,
+							      char *local, size_t length, bool put)
 {
-	return transfer_medium(queue, remote, offset, local, length, true);
+	unsigned action = put ? ACTION_SHORT_PUT : ACTION_SHORT_GET;
+	step_inside(queue);
+	bool served = run_serves(&queue->run, run_continued(queue, remote, offset), action, length) &&
+		      last_small(offset, length) < queue->run.small_reach;
+	char *bytes = likely(served) ? run_add_request(&queue->run, action, offset, local, length) : NULL;
+	if (put && served)
+		copy_medium(bytes, local, length);
+	step_outside(queue);
+	return served ? 0 : (put ? put_any : get_any)(queue, remote, offset, local, length);
 }
-
-static with_vectors never_inline hot_entry int get_medium(p2prma_queue *queue, p2prma_remote *remote, size_t offset,
-							  char *local, size_t length)
-{
-	return transfer_medium(queue, remote, offset, local, length, false);
-}
+SEPARATE(medium_in_run, with_vectors hot_entry)
 
 static never_inline int write_in_run(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local,
 				     size_t length)
@@ -65,29 +80,26 @@ static never_inline int write_in_run(p2prma_queue *queue, p2prma_remote *remote,
 static always_inline_ int transfer_in_run(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local,
 					  size_t length, bool put)
 {
+	if (rarely(length - 1 >= COPY_INLINE_MAX)) {
+		/* A longer put may not be held for batching. */
+		if (length && length <= P2PRMA_COPY_MAX && is_medium_copy(length))
+			return (put ? put_medium_in_run : get_medium_in_run)(queue, remote, offset, local, length);
+		return (put ? put_any : get_any)(queue, remote, offset, local, length);
+	}
+	unsigned action = put ? ACTION_SHORT_PUT : ACTION_SHORT_GET;
 	step_inside(queue);
-	uint64_t kind = run_continued(queue, remote, offset, length);
+	uint64_t kind = run_continued(queue, remote, offset);
 	if (put && kind == RUN_MOVED_PUTS && likely(queue->run.channel->small_writes))
 		return write_in_run(queue, remote, offset, local, length);
-	bool served =
-		kind == (put ? RUN_SERVED_PUTS : RUN_SERVED_GETS) && run_serve(&queue->run, offset, local, length, put);
+	bool served = run_serves(&queue->run, kind, action, length);
+	char *bytes = likely(served) ? run_add_request(&queue->run, action, offset, local, length) : NULL;
+	if (put && served)
+		copy_small(bytes, local, length);
 	step_outside(queue);
-	return likely(served) ? 0 : (put ? put_any : get_any)(queue, remote, offset, local, length);
+	return served ? 0 : (put ? put_any : get_any)(queue, remote, offset, local, length);
 }
+SEPARATE(in_run, hot_entry)
 
-static never_inline hot_entry int put_in_run(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local,
-					     size_t length)
-{
-	return transfer_in_run(queue, remote, offset, local, length, true);
-}
-
-static never_inline hot_entry int get_in_run(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local,
-					     size_t length)
-{
-	return transfer_in_run(queue, remote, offset, local, length, false);
-}
-
-/* Each way is a function of its own that ends in a jump to the next, so that the quick ones save no register. */
 static always_inline_ int transfer(p2prma_queue *queue, p2prma_remote *remote, size_t offset, char *local,
 				   size_t length, bool put)
 {
