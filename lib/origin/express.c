@@ -118,7 +118,8 @@ static always_inline_ bool start_run(struct link *link, const struct transfer *t
 		.record = find_record(link, route, transfer->length, is_put(transfer)),
 		.traffic = &link->queue->counters.traffic[link->path][route],
 	};
-	if (unlikely(!run.record) || !(route == ROUTE_SERVED ? start_served : start_moved)(&run, transfer))
+	if (unlikely(!run.record) ||
+	    !(route == ROUTE_SERVED ? start_served(&run, transfer) : start_moved(&run, transfer)))
 		return false;
 	if (run.record != link->last)
 		link_append(link);

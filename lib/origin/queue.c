@@ -99,7 +99,7 @@ static bool is_idle(p2prma_queue *queue, void *status)
 static never_inline int flush_slowly(p2prma_queue *queue, int timeout_ms)
 {
 	int status = host_check(queue->origin->host);
-	if (status || drain_stores(queue))
+	if (status || (queue->head.settled_at != UINT64_MAX && drain_stores(queue)))
 		return status;
 	p2prma_count_(&queue->waits, 1);
 	queue_lock(queue);
@@ -109,6 +109,7 @@ static never_inline int flush_slowly(p2prma_queue *queue, int timeout_ms)
 		if (link->channel)
 			link_push(link);
 	}
+	drain_stores(queue); /* While the requests are on their way. */
 	bool idle = is_idle(queue, &status);
 	queue_publish(queue);
 	if (idle || queue_wait(queue, is_idle, &status, timeout_ms))

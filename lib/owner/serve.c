@@ -131,6 +131,13 @@ static inline int decode(struct channel *channel, size_t header_size, struct rec
 	return status;
 }
 
+/* A signal or notice would vouch for an earlier request, whose failure the origin's user has yet to hear of. */
+static inline bool cancels_signals(const struct session *session)
+{
+	return session->failed_before > session->forgiven_before ||
+	       session->channel->moves_lost != session->forgiven_moves;
+}
+
 static inline enum refusal judge(struct session *session, const struct record *record, struct slot *slot)
 {
 	const struct request *request = &record->request;
@@ -146,9 +153,7 @@ static inline enum refusal judge(struct session *session, const struct record *r
 	    (((uintptr_t)slot->address + request->offset) | request->width | record->shape.stride) %
 		    type_size(request->type))
 		return REFUSED_ALIGNMENT;
-	if ((request->flags & (REQUEST_SIGNAL | REQUEST_NOTICE)) &&
-	    (session->failed_before > session->forgiven_before ||
-	     session->channel->moves_lost != session->forgiven_moves))
+	if ((request->flags & (REQUEST_SIGNAL | REQUEST_NOTICE)) && cancels_signals(session))
 		return REFUSED_CANCELED;
 	return ACCEPTED;
 }
@@ -370,14 +375,14 @@ static int serve_next(struct session *session)
 }
 
 /*
- * Runs the short puts and gets at the front, and returns their cost. The first that is cut off, lacks room for its
+ * Runs the short requests at the front, and returns their cost. The first that is cut off, lacks room for its
  * reply or might be refused is left to serve_next.
  */
 static int serve_short(struct session *session)
 {
 	struct channel *channel = session->channel;
 	const char *in = channel->in, *in_end = channel->in_end;
-	const struct slot *slot = is_short((uint8_t)*in) ? hold_slot(&session->owner->slots, &session->aim) : NULL;
+	struct slot *slot = is_short((uint8_t)*in) ? hold_slot(&session->owner->slots, &session->aim) : NULL;
 	if (!slot)
 		return 0;
 	char *out = channel->out, *out_end = channel->out_end, *address = slot->address;
@@ -399,6 +404,21 @@ static int serve_short(struct session *session)
 			channel_pack(channel, out + sizeof(struct reply), address + offset, 0, width, 1);
 			out += sizeof(struct reply) + width;
 			in = data;
+		} else if ((size_t)(in_end - data) < sizeof(word) || offset + width > writable) {
+			break;
+		} else if ((uint8_t)word == ACTION_SHORT_SIGNAL && (size_t)(in_end - data) >= sizeof(word) + width &&
+			   !cancels_signals(session)) {
+			copy_bytes(address + offset, data + sizeof(word), width);
+			loop_note_wake(&channel->host->loop, slot_signal(slot, *(const wire_word *)data));
+			in = data + sizeof(word) + width;
+		} else if ((uint8_t)word == ACTION_SHORT_FETCH_ADD && width == sizeof(word) && readable &&
+			   !((uintptr_t)(address + offset) % sizeof(word)) &&
+			   (size_t)(out_end - out) >= sizeof(struct reply) + width) {
+			reply_write(out, REPLY_DATA, width, next);
+			*(wire_word *)(out + sizeof(struct reply)) =
+				atomic_fetch_add((_Atomic uint64_t *)(address + offset), *(const wire_word *)data);
+			out += sizeof(struct reply) + width;
+			in = data + width;
 		} else {
 			break;
 		}

@@ -86,7 +86,11 @@ static void publish(struct shm_channel *shm)
 	shm->doorbell_due = true;
 	if (shm->on_trial)
 		trial_note(&shm->trial, length);
-	channel->out = channel->out_end = shm->unsent = NULL;
+	/* What fitted its cell has left the claim unused, so the next round trip need not make another. */
+	if (length <= sizeof(cell->bytes) && !shm->on_trial && shm->cells_sent - shm->cells_freed < SHM_CELLS)
+		channel->out = shm->unsent;
+	else
+		channel->out = channel->out_end = shm->unsent = NULL;
 }
 
 bool shm_send(struct channel *channel)
