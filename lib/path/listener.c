@@ -3,6 +3,7 @@
 
 #include "base/descriptor.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 
@@ -11,7 +12,6 @@
 #define ACCEPTS_PER_STEP 32
 #define WATCHED (EPOLLIN | EPOLLONESHOT)
 
-/* A connection whose hello is not all here. */
 struct listener {
 	struct path path;
 	struct source source;
@@ -19,9 +19,10 @@ struct listener {
 	void (*admit)(struct path *path, int fd);
 	TAILQ_HEAD(, stranger) strangers; /* Oldest first. */
 	unsigned stranger_count;
-	bool starved, warned;
+	bool starved;
 };
 
+/* A connection whose hello is not all here. */
 struct stranger {
 	struct source source;
 	TAILQ_ENTRY(stranger) in_listener;
@@ -140,17 +141,18 @@ static bool listener_step(struct source *source, bool thorough)
 		int fd = descriptor_own(accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
 		if (fd >= 0) {
 			stranger_begin(listener, fd);
-		} else if (errno != EMFILE && errno != ENFILE && errno != ENOMEM && errno != ENOBUFS) {
-			break;
-		} else if (listener->stranger_count) {
-			drop_oldest(listener);
-		} else {
-			/* The caller stays in the backlog, and would wake this thread without end. */
-			system_fault("accept a peer");
-			host_log(host, listener->warned ? LOG_DEBUG : LOG_WARN, "%s", last_cause());
-			listener->starved = listener->warned = true;
-			return false;
+			continue;
 		}
+		/* accept4 wants a descriptor before it looks whether anybody calls. */
+		if (!is_shortage(-errno) || poll(&(struct pollfd){.fd = listener->fd, .events = POLLIN}, 1, 0) == 0)
+			break;
+		system_fault("accept a peer");
+		host_log(host, listener->path.warned_of_shortage ? LOG_DEBUG : LOG_WARN, "%s", last_cause());
+		listener->path.warned_of_shortage = true;
+		listener->starved = !listener->stranger_count;
+		if (listener->starved)
+			return false; /* The caller stays in the backlog, and would wake this thread without end. */
+		drop_oldest(listener);
 	}
 	loop_rewatch(&host->loop, listener->fd, WATCHED, source);
 	return false;

@@ -38,7 +38,7 @@ ssize_t channel_read(struct channel *channel, char *bytes, size_t length)
 
 void path_report_refusal(struct path *path, int status)
 {
-	bool shortage = status == -EMFILE || status == -ENFILE || status == -ENOMEM || status == -ENOBUFS;
+	bool shortage = is_shortage(status);
 	host_log(path->host, shortage && !path->warned_of_shortage ? LOG_WARN : LOG_INFO, "%s: turned a peer away: %s",
 		 path_names[path->ops->id], last_cause());
 	path->warned_of_shortage |= shortage;

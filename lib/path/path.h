@@ -54,6 +54,11 @@ struct path {
 /* Logs why a peer that called was not accepted, which is last_cause(). The first shortage is a warning. */
 void path_report_refusal(struct path *path, int status);
 
+static inline bool is_shortage(int status)
+{
+	return status == -EMFILE || status == -ENFILE || status == -ENOMEM || status == -ENOBUFS;
+}
+
 /* Lets a process of the owner's user, on its host, reach into its memory. */
 struct grant {
 	bool given;

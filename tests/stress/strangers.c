@@ -6,6 +6,7 @@
 
 #include <poll.h>
 #include <stdio.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -228,6 +229,37 @@ Standalone(strangers, a_full_backlog_only_delays_a_peer)
 		check_ok(p2prma_flush(queues[i], PATIENCE_MS));
 	check_eq(target_signal(target), COUNT_OF(queues));
 	scene_close(&scene, 0);
+}
+
+static void allow_many_descriptors(struct peer *self, void *unused)
+{
+	allow_descriptors(1024);
+}
+
+static void leave_one_descriptor(struct peer *self, void *unused)
+{
+	struct rlimit limit;
+	int lowest = dup(STDOUT_FILENO);
+
+	close(lowest);
+	check_ok(getrlimit(RLIMIT_NOFILE, &limit));
+	limit.rlim_cur = lowest + 1;
+	check_ok(setrlimit(RLIMIT_NOFILE, &limit));
+}
+
+Standalone(strangers, one_that_took_the_last_descriptor_gives_way_only_to_another)
+{
+	struct scene scene = scene_open(NULL);
+
+	peer_call(scene.rig.owner, leave_one_descriptor, &(int){0});
+	int first = call_owner(&scene), second = call_owner(&scene);
+	expect_dropped_unanswered(first);
+	work_honestly(&scene, scene.rig.queue); /* So the owner has finished accepting. */
+	peer_call(scene.rig.owner, allow_many_descriptors, &(int){0});
+	say(second, &scene.hello, sizeof(scene.hello));
+	check(hear(second, &(char){0}, 1));
+	close(second);
+	scene_close(&scene, 1);
 }
 
 Standalone(strangers, noise_after_a_true_hello_ends_that_connection_alone)
