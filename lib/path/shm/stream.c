@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 
-/* Records go in batches: small enough that the reader works while the writer does, large enough to pay for a cell. */
+/* Records go in batches. The first are small, so that the reader starts early; each full one doubles the next. */
 #define BATCH_MIN (3 * KIB / 2)
 #define BATCH_RECORDS 4
 #define PREFETCHED_MAX (8 * KIB)
@@ -15,6 +15,7 @@
 #define SEGMENT_ALIGNMENT (4 * KIB)
 #define TAKE_AHEAD_MAX (32 * KIB)
 #define TAKE_MIN KIB
+#define TAKE_BATCH_MIN (6 * KIB) /* Amid a burst, a shorter clearing takes longer than it saves. */
 
 /* In nanoseconds. */
 #define MAILBOX_PAUSE_MAX 400
@@ -84,6 +85,7 @@ static void publish(struct shm_channel *shm)
 	cell->length = (uint32_t)length;
 	store_release(&cell->number, number); /* Pairs with the loads in next_cell. */
 	shm->doorbell_due = true;
+	shm->last_batch = shm->on_trial ? 0 : length;
 	if (shm->on_trial)
 		trial_note(&shm->trial, length);
 	/* What fitted its cell has left the claim unused, so the next round trip need not make another. */
@@ -119,11 +121,12 @@ static bool claim(struct shm_channel *shm, size_t need)
 	/* A lone record that is not long is quickest through lines that were taken ahead. */
 	shm->on_trial = need >= PAST_CACHES_MIN && (shm->burst || need > PREFETCHED_MAX);
 	bool uncached = shm->on_trial && shm->trial.uncached;
-	size_t batch = shm->burst && !uncached ? MIN(BATCH_RECORDS * need, TAKE_AHEAD_MAX) : 0;
+	size_t batch =
+		shm->burst && !uncached ? MIN(MAX(BATCH_RECORDS * need, 2 * shm->last_batch), TAKE_AHEAD_MAX) : 0;
 	size_t size = align_up(MAX(need, MAX(batch, BATCH_MIN)), CACHE_LINE);
 	if (shm->cells_sent - shm->cells_freed >= SHM_CELLS || !ring_claim(&shm->bulk, size))
 		return false;
-	if ((shm->burst || need >= TAKE_MIN) && size <= TAKE_AHEAD_MAX && !uncached)
+	if ((shm->burst ? size >= TAKE_BATCH_MIN : need >= TAKE_MIN) && size <= TAKE_AHEAD_MAX && !uncached)
 		take_lines(shm, shm->burst ? size : need);
 	shm->channel.out = shm->unsent = ring_at(&shm->bulk, shm->bulk.head);
 	shm->channel.out_end = shm->unsent + size;
