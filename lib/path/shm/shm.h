@@ -57,7 +57,8 @@ struct shm_channel {
 	bool mailbox_written;	      /* And not looked at since. */
 	uint64_t mailbox_pause, first_look_at;
 	size_t burst;	    /* How much of the bulk ring it has filled since it was last idle. */
-	size_t last_batch;  /* The length of the last send, unless its records were large. */
+	bool batching;	    /* The last claim was for records that may share a send. */
+	size_t last_batch;  /* The length of the last send, if its claim was. */
 	uint64_t taken_end; /* The lines from the head to here are in this core's cache. */
 	bool on_trial;	    /* The trial chose the way for the last claim. */
 	bool doorbell_due;

@@ -8,7 +8,6 @@
 
 /* Records go in batches. The first are small, so that the reader starts early; each full one doubles the next. */
 #define BATCH_MIN (3 * KIB / 2)
-#define BATCH_RECORDS 4
 #define PREFETCHED_MAX (8 * KIB)
 #define EXPECTED_MAX 320
 /* Prefetchers stop at a page's end, so the reader's does not take the lines that the writer is about to fill. */
@@ -85,7 +84,7 @@ static void publish(struct shm_channel *shm)
 	cell->length = (uint32_t)length;
 	store_release(&cell->number, number); /* Pairs with the loads in next_cell. */
 	shm->doorbell_due = true;
-	shm->last_batch = shm->on_trial ? 0 : length;
+	shm->last_batch = shm->batching ? length : 0;
 	if (shm->on_trial)
 		trial_note(&shm->trial, length);
 	/* What fitted its cell has left the claim unused, so the next round trip need not make another. */
@@ -121,12 +120,12 @@ static bool claim(struct shm_channel *shm, size_t need)
 	/* A lone record that is not long is quickest through lines that were taken ahead. */
 	shm->on_trial = need >= PAST_CACHES_MIN && (shm->burst || need > PREFETCHED_MAX);
 	bool uncached = shm->on_trial && shm->trial.uncached;
-	size_t batch =
-		shm->burst && !uncached ? MIN(MAX(BATCH_RECORDS * need, 2 * shm->last_batch), TAKE_AHEAD_MAX) : 0;
+	shm->batching = need <= PREFETCHED_MAX && !uncached;
+	size_t batch = shm->batching && shm->burst ? MIN(2 * shm->last_batch, TAKE_AHEAD_MAX) : 0;
 	size_t size = align_up(MAX(need, MAX(batch, BATCH_MIN)), CACHE_LINE);
 	if (shm->cells_sent - shm->cells_freed >= SHM_CELLS || !ring_claim(&shm->bulk, size))
 		return false;
-	if ((shm->burst ? size >= TAKE_BATCH_MIN : need >= TAKE_MIN) && size <= TAKE_AHEAD_MAX && !uncached)
+	if (shm->batching && (shm->burst ? size >= TAKE_BATCH_MIN : need >= TAKE_MIN))
 		take_lines(shm, shm->burst ? size : need);
 	shm->channel.out = shm->unsent = ring_at(&shm->bulk, shm->bulk.head);
 	shm->channel.out_end = shm->unsent + size;
