@@ -374,6 +374,14 @@ static int serve_next(struct session *session)
 	return serve_record(session, &request, size);
 }
 
+/* So that a get at the front need not be left to serve_next. */
+static void make_room_for_short(struct channel *channel)
+{
+	uint64_t word = channel_input(channel) >= sizeof(word) ? *(const volatile wire_word *)channel->in : 0;
+	if ((uint8_t)word == ACTION_SHORT_GET && short_width(word) <= piece_limit(channel->chunk, P2PRMA_GET))
+		channel_reserve(channel, 2 * sizeof(struct reply) + short_width(word));
+}
+
 /*
  * Runs the short requests at the front, and returns their cost. The first that is cut off, lacks room for its
  * reply or might be refused is left to serve_next.
@@ -385,6 +393,7 @@ static int serve_short(struct session *session)
 	struct slot *slot = is_short((uint8_t)*in) ? hold_slot(&session->owner->slots, &session->aim) : NULL;
 	if (!slot)
 		return 0;
+	make_room_for_short(channel);
 	char *out = channel->out, *out_end = channel->out_end, *address = slot->address;
 	unsigned flags = load_relaxed(&slot->flags);
 	size_t readable = flags & P2PRMA_READ ? slot->length : 0;
