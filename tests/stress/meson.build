@@ -29,13 +29,14 @@ endforeach
 
 small_puts = ''
 if cc.has_header('valgrind/callgrind.h')
-  small_puts = executable('small_puts', 'small_puts.c', dependencies: p2prma_dep)
+  small_puts = executable('small_puts', 'small_puts.c', dependencies: [p2prma_dep, threads_dep])
 endif
 test(
   'put-instructions',
   find_program('count-instructions'),
   args: [small_puts, get_option('optimization')],
   suite: ['verbs', 'no_sanitizer'],
+  is_parallel: false,
   timeout: 300,
 )
 
