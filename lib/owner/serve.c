@@ -401,27 +401,25 @@ static int serve_short(struct session *session)
 	uint64_t next = session->next;
 	for (; (size_t)(in_end - in) >= sizeof(wire_word); next++) {
 		uint64_t word = *(const volatile wire_word *)in;
-		size_t width = short_width(word), offset = short_offset(word);
 		const char *data = in + sizeof(word);
-		if ((uint8_t)word == ACTION_SHORT_PUT && likely(offset + width <= writable) &&
-		    likely((size_t)(in_end - data) >= width)) {
+		size_t width = short_width(word), offset = short_offset(word), left = (size_t)(in_end - data);
+		uint8_t action = (uint8_t)word;
+		if (action == ACTION_SHORT_PUT && likely(offset + width <= writable) && likely(left >= width)) {
 			copy_bytes(address + offset, data, width);
 			in = data + width;
-		} else if ((uint8_t)word == ACTION_SHORT_GET && likely(offset + width <= readable) &&
+		} else if (action == ACTION_SHORT_GET && likely(offset + width <= readable) &&
 			   likely((size_t)(out_end - out) >= sizeof(struct reply) + width)) {
 			reply_write(out, REPLY_DATA, width, next);
 			channel_pack(channel, out + sizeof(struct reply), address + offset, 0, width, 1);
 			out += sizeof(struct reply) + width;
 			in = data;
-		} else if ((size_t)(in_end - data) < sizeof(word) || offset + width > writable) {
-			break;
-		} else if ((uint8_t)word == ACTION_SHORT_SIGNAL && (size_t)(in_end - data) >= sizeof(word) + width &&
-			   !cancels_signals(session)) {
+		} else if (action == ACTION_SHORT_SIGNAL && offset + width <= writable &&
+			   left >= sizeof(word) + width && !cancels_signals(session)) {
 			copy_bytes(address + offset, data + sizeof(word), width);
 			loop_note_wake(&channel->host->loop, slot_signal(slot, *(const wire_word *)data));
 			in = data + sizeof(word) + width;
-		} else if ((uint8_t)word == ACTION_SHORT_FETCH_ADD && width == sizeof(word) && readable &&
-			   !((uintptr_t)(address + offset) % sizeof(word)) &&
+		} else if (action == ACTION_SHORT_FETCH_ADD && offset + width <= MIN(readable, writable) &&
+			   width == sizeof(word) && left >= width && !((uintptr_t)(address + offset) % width) &&
 			   (size_t)(out_end - out) >= sizeof(struct reply) + width) {
 			reply_write(out, REPLY_DATA, width, next);
 			*(wire_word *)(out + sizeof(struct reply)) =
