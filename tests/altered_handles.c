@@ -56,6 +56,40 @@ Standalone(altered_handles, the_owner_enforces_a_slices_range_and_rights)
 	check_ok(p2prma_context_close(context));
 }
 
+/* With a connection made and the region found writable, these take the owner's shortest way. */
+Standalone(altered_handles, the_owner_enforces_them_for_short_signals_and_fetch_adds)
+{
+	require_isolation();
+	p2prma_context *context = context_open(NULL);
+	p2prma_queue *queue = queue_open(context);
+	struct target *parent = target_open_in(peer_spawn(POLLING, NULL), REGISTERED, KIB, READ_WRITE, context);
+	struct handle wider = fields_of(target_slice(parent, 0, 64, READ_WRITE, NULL));
+	struct handle nosier = fields_of(target_slice(parent, 0, 64, P2PRMA_WRITE, NULL));
+	struct handle bolder = fields_of(target_slice(parent, 0, 64, P2PRMA_READ, NULL));
+	uint64_t zero = 0, previous = 7;
+
+	wider.length = KIB;
+	nosier.flags |= P2PRMA_READ;
+	bolder.flags |= P2PRMA_WRITE;
+	p2prma_remote *wide = import_fields(context, wider), *nosy = import_fields(context, nosier);
+	p2prma_remote *bold = import_fields(context, bolder);
+	check_ok(outcome(queue, p2prma_put_signal(queue, wide, 0, &zero, 8, 1)));
+	check_ok(outcome(queue, p2prma_put_signal(queue, nosy, 0, &zero, 8, 1)));
+	check_eq(outcome(queue, p2prma_fetch_add(queue, wide, 64, 1, &previous)), -ERANGE);
+	check_eq(outcome(queue, p2prma_fetch_add(queue, nosy, 0, 1, &previous)), -EACCES);
+	check_eq(outcome(queue, p2prma_fetch_add(queue, bold, 0, 1, &previous)), -EACCES);
+	check_eq(previous, 7);
+	for (size_t offset = 57; offset <= 64; offset += 7) {
+		/* The first signal after a failure goes the general way. */
+		check_ok(outcome(queue, p2prma_put_signal(queue, wide, 0, &zero, 8, 1)));
+		check_eq(outcome(queue, p2prma_put_signal(queue, wide, offset, "12345678", 8, 1)), -ERANGE);
+	}
+	check_ok(outcome(queue, p2prma_put_signal(queue, wide, 0, &zero, 8, 1)));
+	check_eq(outcome(queue, p2prma_put_signal(queue, bold, 0, "x", 1, 1)), -EACCES);
+	target_expect(parent, 0, scratch(KIB), KIB);
+	check_ok(p2prma_context_close(context));
+}
+
 Standalone(altered_handles, a_newer_version_is_named_as_such)
 {
 	require_isolation();

@@ -114,6 +114,21 @@ Scenario(runs, a_stale_one_leaves_its_neighbours_whole, ASLEEP | POLLING)
 	check_bytes(untouched, scratch(KIB), sizeof(untouched));
 }
 
+Scenario(runs, a_stale_one_cancels_a_short_signal_that_is_already_sent, ASLEEP | POLLING)
+{
+	struct target *live = connected_target(rig, KIB, 1), *stale = connected_target(rig, KIB, 2);
+	uint64_t words[40] = {0};
+
+	check_ok(outcome(rig->queue, p2prma_put_signal(rig->queue, live->remote, 0, words, 8, 1)));
+	check_ok(target_release(stale));
+	peer_stop(rig->owner);
+	start_run(rig->queue, stale->remote, true, words);
+	check_ok(p2prma_put_signal(rig->queue, live->remote, 0, words, 8, 1));
+	peer_resume(rig->owner);
+	check_error(p2prma_flush(rig->queue, PATIENCE_MS), ESTALE);
+	check_eq(target_signal(live), 1);
+}
+
 Scenario(runs, fetch_adds_and_gets_share_one, ASLEEP | POLLING)
 {
 	struct target *target = target_open(rig, KIB, READ_WRITE);
