@@ -56,6 +56,7 @@ struct shm_channel {
 	bool has_mailbox;	      /* It is this end's turn. */
 	bool mailbox_written;	      /* And not looked at since. */
 	uint64_t mailbox_pause, first_look_at;
+	uint64_t crossing;  /* How long the mailbox has lately taken to get here. */
 	size_t burst;	    /* How much of the bulk ring it has filled since it was last idle. */
 	bool batching;	    /* The last claim was for records that may share a send. */
 	size_t last_batch;  /* The length of the last send, if its claim was. */

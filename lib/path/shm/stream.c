@@ -16,8 +16,10 @@
 #define TAKE_MIN KIB
 #define TAKE_BATCH_MIN (6 * KIB) /* Amid a burst, a shorter clearing takes longer than it saves. */
 
+#define CROSSINGS_TIMED_EVERY 32
+
 /* In nanoseconds. */
-#define MAILBOX_PAUSE_MAX 400
+#define CROSSING_MAX 400
 #define MAILBOX_PAUSE_STEP 2
 #define POLL_TIME 100 /* Coming back to look takes up to this long. */
 
@@ -26,6 +28,7 @@ void shm_stream_open(struct shm_channel *shm, struct shm_rings *rings, bool owne
 	shm->rings = rings;
 	shm->owner = owner;
 	shm->has_mailbox = !owner;
+	shm->crossing = CROSSING_MAX;
 	shm->outbound = &rings->directions[owner];
 	shm->inbound = &rings->directions[!owner];
 	shm->bulk = (struct ring){.bytes = rings->bulk[owner], .size = SHM_BULK_SIZE};
@@ -172,15 +175,23 @@ static void fetch_expected(const struct shm_channel *shm)
 }
 
 /*
- * A look before the answer is written takes the line from its writer, and doubles the cost. So the first look waits,
- * for as long as has lately been enough three times in four.
+ * A look before the answer is written takes the line from its writer, which has to fetch it back. So the first look
+ * waits for as long as has lately been enough three times in four, but for no longer than the line takes to cross.
  */
+static void adjust_pause(struct shm_channel *shm, bool enough, uint64_t looked_at)
+{
+	if (enough && shm->cells_read % CROSSINGS_TIMED_EVERY == 0)
+		shm->crossing = (3 * shm->crossing + MIN(clock_now() - looked_at, CROSSING_MAX)) / 4;
+	shm->mailbox_pause = enough ? MAX(shm->mailbox_pause, MAILBOX_PAUSE_STEP) - MAILBOX_PAUSE_STEP
+				    : MIN(shm->mailbox_pause + 3 * MAILBOX_PAUSE_STEP, shm->crossing);
+}
+
 static const struct cell *read_mailbox(struct shm_channel *shm, uint32_t number)
 {
 	const struct cell *mailbox = &shm->rings->mailbox;
 	bool first_look = shm->mailbox_written;
+	uint64_t now = first_look ? clock_now() : 0;
 	if (first_look) {
-		uint64_t now = clock_now();
 		shm->first_look_at = shm->first_look_at ?: now + shm->mailbox_pause;
 		if (now + POLL_TIME < shm->first_look_at && !shm->channel.broken)
 			return NULL;
@@ -194,8 +205,7 @@ static const struct cell *read_mailbox(struct shm_channel *shm, uint32_t number)
 	/* Pairs with the store in publish. */
 	bool there = load_acquire(&mailbox->number) == mailbox_number(shm, number, false);
 	if (first_look)
-		shm->mailbox_pause = there ? MAX(shm->mailbox_pause, MAILBOX_PAUSE_STEP) - MAILBOX_PAUSE_STEP
-					   : MIN(shm->mailbox_pause + 3 * MAILBOX_PAUSE_STEP, MAILBOX_PAUSE_MAX);
+		adjust_pause(shm, there, now);
 	shm->has_mailbox = there;
 	return there ? memcpy(&shm->letter, mailbox, sizeof(*mailbox)) : NULL;
 }
