@@ -2,6 +2,8 @@
 /* Plain puts and gets: sizes, alignments, and who owns a buffer when. */
 #include "harness.h"
 
+#include <unistd.h>
+
 #define MARGIN 128
 
 /* Around the places where an implementation is likely to change method. */
@@ -191,5 +193,28 @@ Scenario(put, only_small_ones_are_held_for_batching, BOTH_MEMORIES | ASLEEP | PO
 			target_read(target, 0, landed, lengths[i]);
 		} while (memcmp(landed, source, lengths[i]));
 		check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
+	}
+}
+
+static void await_first_signal(struct peer *self, void *target)
+{
+	check_ok(p2prma_signal_wait(((struct target *)target)->region, 1, PATIENCE_MS));
+}
+
+Scenario(put, a_large_one_has_the_help_of_an_owner_that_sleeps_for_its_signal, ASLEEP)
+{
+	size_t length = 3 * MIB + 1;
+	const void *source = pattern(length, 1);
+
+	/* The owner may be slow to begin its wait. */
+	for (int tries = 1; !peer_counter(rig->owner, "requests.served"); tries++) {
+		struct target *target = target_open(rig, length, READ_WRITE);
+
+		check_le(tries, 10);
+		peer_start(rig->owner, await_first_signal, target);
+		usleep(tries * 50000);
+		check_ok(outcome(rig->queue, p2prma_put_signal(rig->queue, target->remote, 0, source, length, 1)));
+		peer_finish(rig->owner, target);
+		target_expect(target, 0, source, length);
 	}
 }

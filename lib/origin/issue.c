@@ -206,7 +206,12 @@ static enum route choose(struct link *link, const struct operation *operation)
 		return tile->gpu && link->hazard && remote_attach(remote) && remote->ticket_slot ? ROUTE_MAPPED
 												 : ROUTE_STAGED;
 	enum route route = route_choose(link, remote, tile->action, tile->width, tile->rows, announces(operation));
-	return route == ROUTE_MOVED && link->hazard && !remote_attach(remote) ? ROUTE_SERVED : route;
+	if (route != ROUTE_MOVED || !link->hazard)
+		return route;
+	/* An owner that sleeps until this region's signal comes has a core to spare, though it has stopped polling. */
+	bool served = !remote_attach(remote) ||
+		      (tile_bytes(tile) >= SHM_WAKE_MIN && load_relaxed(&remote->slot->waitpoint.sleepers));
+	return served ? ROUTE_SERVED : route;
 }
 
 /* False: a fence holds it back. */

@@ -6,6 +6,7 @@
 
 #define SHM_MOVE_MIN (16 * KIB)	   /* From here the kernel's copy is not worth waking an owner to avoid. */
 #define SHM_MOVE_ROW_MIN (8 * KIB) /* Likewise, given what the kernel charges for each row. */
+#define SHM_WAKE_MIN (2 * MIB)	   /* From here an idle owner is worth waking after all. */
 #define SHM_BURST_MAX 8		   /* After so many system calls, waking the owner for the rest pays. */
 #define VERBS_MOVE_ROW_MIN 256	   /* A narrower row costs more as a work request than packed. */
 
