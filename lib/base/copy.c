@@ -1,6 +1,11 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 #include "base/copy.h"
 
+with_vectors void copy_by_vectors(char *to, const char *from, size_t length)
+{
+	copy_medium(to, from, length);
+}
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 
@@ -78,15 +83,10 @@ static bool copy_rows_if_far(char *to, size_t to_stride, const char *from, size_
 	return far;
 }
 
-static with_vectors void call_copy_medium(char *to, const char *from, size_t length)
-{
-	copy_medium(to, from, length);
-}
-
 void copy_large(void *to, const void *from, size_t length)
 {
 	if (is_medium_copy(length))
-		call_copy_medium(to, from, length);
+		copy_by_vectors(to, from, length);
 	else if (has_vectors() && length >= WALK_STEP_MIN && walks_far(to, length, length))
 		copy_uncached(to, 0, from, 0, length, 1);
 	/* A string move writes whole lines without reading them first, but some processors crawl at such a distance. */

@@ -19,6 +19,9 @@
 /* More than COPY_INLINE_MAX bytes, which do not overlap. */
 void copy_large(void *to, const void *from, size_t length);
 
+/* The same, as a call of copy_medium. */
+with_vectors void copy_by_vectors(char *to, const char *from, size_t length);
+
 void copy_many_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width, size_t rows);
 
 /* Packs rows of at least a cache line, writing straight to memory where the processor can. */
@@ -88,6 +91,15 @@ static always_inline_ void copy_bytes(void *to, const void *from, size_t length)
 		copy_small(to, from, length);
 	else
 		copy_large(to, from, length);
+}
+
+/* For bytes that a signal follows. A string move, as libc makes, is quicker in a stream but slower to finish. */
+static always_inline_ void copy_for_signal(void *to, const void *from, size_t length)
+{
+	if (length > COPY_INLINE_MAX && length <= 16 * KIB && has_vectors())
+		copy_by_vectors(to, from, length);
+	else
+		copy_bytes(to, from, length);
 }
 
 static always_inline_ void copy_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width,

@@ -138,7 +138,7 @@ static always_inline_ int transfer_signal(p2prma_queue *queue, p2prma_remote *re
 		return queue_post_transfer(queue, remote, offset, local, length, put, &add);
 	char *at = p2prma_at_(remote, offset);
 	if (local)
-		copy_bytes(put ? at : local, put ? local : at, length);
+		copy_for_signal(put ? at : local, put ? local : at, length);
 	prefetch_for_write(&remote->slot->signal); /* Or its line would be asked for only once the data's had come. */
 	slot_signal(remote->slot, add);		   /* A locked instruction, which drains the stores. */
 	return p2prma_end_(queue, hazard, length, false);

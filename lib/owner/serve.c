@@ -415,7 +415,7 @@ static int serve_short(struct session *session)
 			in = data;
 		} else if (action == ACTION_SHORT_SIGNAL && offset + width <= writable &&
 			   left >= sizeof(word) + width && !cancels_signals(session)) {
-			copy_bytes(address + offset, data + sizeof(word), width);
+			copy_for_signal(address + offset, data + sizeof(word), width);
 			loop_note_wake(&channel->host->loop, slot_signal(slot, *(const wire_word *)data));
 			in = data + sizeof(word) + width;
 		} else if (action == ACTION_SHORT_FETCH_ADD && offset + width <= MIN(readable, writable) &&

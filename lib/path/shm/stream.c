@@ -128,7 +128,7 @@ static bool claim(struct shm_channel *shm, size_t need)
 	size_t size = align_up(MAX(need, MAX(batch, BATCH_MIN)), CACHE_LINE);
 	if (shm->cells_sent - shm->cells_freed >= SHM_CELLS || !ring_claim(&shm->bulk, size))
 		return false;
-	if (shm->batching && (shm->burst ? size >= TAKE_BATCH_MIN : need >= TAKE_MIN))
+	if (!shm->on_trial && (shm->burst ? size >= TAKE_BATCH_MIN : need >= TAKE_MIN))
 		take_lines(shm, shm->burst ? size : need);
 	shm->channel.out = shm->unsent = ring_at(&shm->bulk, shm->bulk.head);
 	shm->channel.out_end = shm->unsent + size;
