@@ -75,6 +75,7 @@ def parse(description: str | None) -> argparse.Namespace:
     add("--window", type=positive, default=0, metavar="N", help="operations per flush (default: 256 or 16)")
     add("--misalign", type=pair, default=[0, 0], metavar="A,B", help="shift the origin's and the owner's buffers")
     add("--cpus", type=pair, default=allowed_cpus[:2], metavar="A,B", help="(default: the first two allowed)")
+    add("--line", type=positive, metavar="NS", help="count only samples for which a cache line took about this long")
     add("--rounds", type=positive, metavar="N", help="repeats of each cell (default: 3, or 2 in a sweep)")
     add("--milliseconds", type=positive, metavar="N", help="time for each run (default: 30, or 8 in a sweep)")
     options = parser.parse_args()
@@ -110,7 +111,7 @@ def compare(options: argparse.Namespace) -> None:
     )
     with tempfile.TemporaryDirectory(prefix="p2prma-compare-") as work:
         programs = build_programs([prefix.resolve() for prefix in options.prefix], not options.no_system, Path(work))
-        groups = form_groups(list(dict.fromkeys(options.groups or MEMORY)), cells_for(options), programs)
+        groups = form_groups(list(dict.fromkeys(options.groups or MEMORY)), cells_for(options), programs, options.line)
         measure(groups, method)
     report.print_method(groups, method)
     for group in groups:

@@ -79,7 +79,7 @@ def print_group(group: Group) -> None:
         ratio = "-" if "stalls" in (ours, best) else f"{row.ratio:.2f}"
         print(f"| {cell_name(row.cell)} | {ours} | {best} | {row.peer} | {ratio} |")
     line = group.usual_line()
-    print(f"\nA cache line took {line:.0f} ns between the two CPUs; samples under another placement are left out.")
+    print(f"\nA cache line took about {line:.0f} ns between the CPUs; samples under another placement are left out.")
     if missing := [cell for cell in group.cells if all(row.cell != cell for row in rows)]:
         print(f"No comparison for: {'; '.join(map(cell_name, missing))}.")
     for peer in group.peers:

@@ -103,11 +103,12 @@ class Group:
     cells: list[Cell]
     ours: Contestant
     peers: list[Contestant]
+    chosen_line: float | None
 
     def usual_line(self) -> float:
-        """The cache-line time of the placement that most samples had."""
+        """The cache-line time of the placement that was asked for, or else that most samples had."""
         everyone = [self.ours, *self.peers]
-        return statistics.median_low(
+        return self.chosen_line or statistics.median_low(
             s.line_before for each in everyone for cell in self.cells for s in each.samples[cell]
         )
 
@@ -135,7 +136,7 @@ class Group:
         return close + unsettled + untried
 
 
-def form_groups(names: list[str], cells: list[Cell], programs: list[Program]) -> list[Group]:
+def form_groups(names: list[str], cells: list[Cell], programs: list[Program], line: float | None = None) -> list[Group]:
     """Groups that ask the same of a peer share it, and so its samples."""
     contestants: dict[tuple[str, int, str], Contestant] = {}
     groups = []
@@ -149,7 +150,7 @@ def form_groups(names: list[str], cells: list[Cell], programs: list[Program]) ->
                     members.append(contestants.setdefault(key, Contestant(program, setting, memory)))
         # A handoff registers a buffer, which an allocated MPI window can't take.
         own_cells = [cell for cell in cells if name != "allocated" or cell.test != "handoff"]
-        groups.append(Group(name, own_cells, members[0], members[1:]))
+        groups.append(Group(name, own_cells, members[0], members[1:], line))
     return groups
 
 

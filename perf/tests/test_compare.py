@@ -47,6 +47,12 @@ class Arithmetic(unittest.TestCase):
             [(row.peer, row.ratio) for row in report.rows_of(self.group)], [("UCX", 0.4), ("libfabric", 100)]
         )
 
+    def test_a_rarer_placement_may_be_asked_for(self) -> None:
+        self.group.ours.samples[GET].append(samples.Sample(2, NEAR, NEAR))
+        self.fabric.samples[GET].append(samples.Sample(6, NEAR, NEAR))
+        self.group.chosen_line = NEAR + 5
+        self.assertEqual([(row.peer, row.ratio) for row in report.rows_of(self.group)], [("libfabric", 3)])
+
     def test_the_score_caps_each_ratio(self) -> None:
         with redirect_stdout(io.StringIO()) as output:
             report.print_scores([self.group])
