@@ -97,6 +97,12 @@ class Workloads(ToolTest):
         rows = self.rows("-t submit,notice-rate -w 5000 -n 10000")
         self.assertEqual({(row["window"], row["operations"]) for row in rows}, {(5000, 10000)})
 
+    def test_a_sleeping_owner_leaves_large_copies_to_the_kernel(self) -> None:
+        arguments = "-t get-bw,put-signal,fetch-add -m registered -s 70001 --span 1M -n 200 --asleep"
+        # An owner that is slow to fall asleep finds requests, and serves them.
+        routes = (self.rows(arguments)[0]["route"] for _ in range(20))
+        self.assertIn("moved" if PATH == "shm" else "served", routes)
+
     def test_a_size_beyond_the_span(self) -> None:
         rows = self.rows("-t put-bw,get-tile,put-signal -s 3MiB --span 1M -n 2")
         self.assertEqual({(row["bytes"], row["window"]) for row in rows}, {(3 << 20, 1)})

@@ -46,6 +46,7 @@ static void add_size(struct jobs *jobs, const struct settings *settings, size_t 
 	if (size == 0 || (workload->largest_size && size > workload->largest_size))
 		return;
 	job.span = settings->span;
+	job.owner_sleeps = settings->owner_sleeps;
 	job.kinds[ORIGIN] = settings->kinds[ORIGIN];
 	job.kinds[OWNER] = settings->kinds[OWNER];
 	job.row = workload->uses_rows ? settings->row : 0;

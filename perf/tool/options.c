@@ -13,6 +13,7 @@ enum {
 	OPTION_CONNECT,
 	OPTION_MISALIGN,
 	OPTION_SPAN,
+	OPTION_ASLEEP,
 	OPTION_ROW,
 	OPTION_THREADS,
 	OPTION_REGIONS,
@@ -42,6 +43,7 @@ static const struct argp_option options[] = {
 	{"window", 'w', "N", 0, "Operations between flushes (default: 256 for rates, 16 for bandwidth)", 0},
 	{"misalign", OPTION_MISALIGN, "A[,B]", 0,
 	 "Start the origin's buffers A bytes past a page boundary, and the owner's B (default: A)", 0},
+	{"asleep", OPTION_ASLEEP, NULL, 0, "The owner sleeps instead of polling, as perftest's server does", 0},
 	{"span", OPTION_SPAN, "SIZE", 0, "Memory that bandwidth tests walk through (default: 64MiB)", 0},
 	{"row", OPTION_ROW, "SIZE", 0, "Bytes in each row of a tile (default: 1KiB)", 0},
 	{"threads", OPTION_THREADS, "LIST", 0, "Thread counts for the test 'threads' (default: 1,2)", 0},
@@ -269,6 +271,9 @@ static void set_client_option(struct settings *settings, int key, char *text)
 		break;
 	case OPTION_KIND:
 		set_kinds(settings->kinds, text);
+		break;
+	case OPTION_ASLEEP:
+		settings->owner_sleeps = true;
 		break;
 	case OPTION_SPAN:
 		settings->span = number(text, 1, SIZE_LIMIT);

@@ -96,6 +96,8 @@ void report_start(const struct settings *chosen, const char *path_taken)
 	if (settings->misalign[ORIGIN] || settings->misalign[OWNER])
 		printf("# Buffers are misaligned by %zu bytes at the origin and %zu at the owner\n",
 		       settings->misalign[ORIGIN], settings->misalign[OWNER]);
+	if (settings->owner_sleeps)
+		printf("# The owner sleeps where it would poll\n");
 	flush_output();
 }
 
@@ -257,10 +259,10 @@ static void print_json(void)
 
 		json_object_set_new(timed, test->name, json_string(test->timed));
 	}
-	document = json_pack("{ss ss so so sI sf so sO}", "version", rma_version(), "path", path, "cpus",
+	document = json_pack("{ss ss so so sI sb sf so sO}", "version", rma_version(), "path", path, "cpus",
 			     settings->cpus.count ? pair_of(settings->cpus.items) : json_null(), "misalign",
-			     pair_of(settings->misalign), "span_bytes", (json_int_t)settings->span, "clock_ns",
-			     clock_cost_ns(), "timed", timed, "results", records);
+			     pair_of(settings->misalign), "span_bytes", (json_int_t)settings->span, "asleep",
+			     settings->owner_sleeps, "clock_ns", clock_cost_ns(), "timed", timed, "results", records);
 	if (json_dumpf(document, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(JSON_DIGITS)))
 		err(EXIT_FAILURE, "can't write the results");
 	putchar('\n');

@@ -22,6 +22,7 @@ struct settings {
 	struct list cpus;  /* empty, or by enum side */
 	size_t misalign[2], kinds[2];
 	size_t window, span, row;
+	bool owner_sleeps;
 	struct effort effort;
 	enum format format;
 };

@@ -134,13 +134,19 @@ static void answer(uint64_t rounds)
 	rounds_done += rounds;
 }
 
+static enum waiting owner_waits(void)
+{
+	enum waiting waiting = workloads[job.workload]->owner_waits;
+
+	return waiting == WAIT_POLLING && job.owner_sleeps ? WAIT_ASLEEP : waiting;
+}
+
 void session_serve(void)
 {
 	struct command command = {.verb = OPEN};
 
 	while (command.verb != END) {
-		pair_receive(&command, sizeof(command),
-			     command.verb == RUN ? workloads[job.workload]->owner_waits : WAIT_POLLING);
+		pair_receive(&command, sizeof(command), command.verb == RUN ? owner_waits() : WAIT_POLLING);
 		pair_send(&command.verb, sizeof(command.verb));
 		switch (command.verb) {
 		case PIN:
@@ -205,7 +211,7 @@ static double run(struct plan plan, double *samples, bool gross)
 
 	tell((struct command){.verb = RUN, .number = plan.rounds});
 	/* The owner must have stopped polling before the first operation comes. */
-	if (workload->owner_waits != WAIT_POLLING)
+	if (owner_waits() != WAIT_POLLING)
 		nanosleep(&settling, NULL);
 	start = last = now_ns();
 	for (uint64_t left = plan.rounds; left;) {

@@ -19,7 +19,8 @@ struct job {
 	uint64_t row;	   /* bytes in a tile's row */
 	uint64_t threads;
 	uint64_t regions;
-	uint64_t kinds[2]; /* p2prma_memory_kind, by enum side */
+	uint64_t owner_sleeps; /* where it would poll */
+	uint64_t kinds[2];     /* p2prma_memory_kind, by enum side */
 };
 
 struct workload {
