@@ -59,15 +59,15 @@ lossy_perf = executable(
   dependencies: perf_deps,
 )
 
-# Both processes of a run spin, so nothing runs beside them.
+# Both processes of a run spin, so nothing runs beside them. TwoSides mostly waits, and once is enough for that.
 foreach entry : [
   ['CommandLine', 'shm', 'perf'],
   ['Output', 'shm', 'perf'],
   ['Checks', 'shm', 'perf'],
   ['Workloads', 'shm', 'perf'],
   ['Workloads', 'tcp', 'perf'],
-  ['TwoSides', 'shm', 'perf'],
-  ['TwoSides', 'tcp', 'perf'],
+  ['TwoSides', 'shm', ['perf', 'no_sanitizer']],
+  ['TwoSides', 'tcp', ['perf', 'no_sanitizer']],
   ['OnDevice', 'verbs', 'verbs'],
 ]
   test(

@@ -18,7 +18,8 @@ foreach mpi : ['openmpi', 'mpich']
     isolated,
     args: files('mpi.bats'),
     env: tree_env + {'MPI': mpi},
-    suite: 'examples',
+    # Under a sanitizer they take seven times as long.
+    suite: ['examples', 'no_sanitizer'],
     is_parallel: false,
     kwargs: bats_test,
   )
