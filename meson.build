@@ -4,7 +4,7 @@ project(
   version: '0.1.0',
   license: 'BSD-3-Clause',
   meson_version: '>=0.61',
-  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=debugoptimized'],
+  default_options: ['c_std=gnu2x', 'warning_level=2', 'buildtype=debugoptimized'],
 )
 
 add_project_arguments('-D_GNU_SOURCE', language: 'c')

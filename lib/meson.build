@@ -14,69 +14,16 @@ cuda_dep = declare_dependency(
   dependencies: cc.has_function('dlopen') ? [] : cc.find_library('dl'),
 )
 
-sources = files(
-  'base/address.c',
-  'base/copy.c',
-  'base/counters.c',
-  'base/descriptor.c',
-  'base/error.c',
-  'base/handle.c',
-  'base/lock.c',
-  'base/loop.c',
-  'base/options.c',
-  'base/tile.c',
-  'base/wire.c',
-  'context.c',
-  'memory/arena.c',
-  'memory/gpu.c',
-  'memory/pages.c',
-  'memory/share.c',
-  'memory/slots.c',
-  'memory/store.c',
-  'origin/dial.c',
-  'origin/direct.c',
-  'origin/express.c',
-  'origin/issue.c',
-  'origin/link.c',
-  'origin/loan.c',
-  'origin/map.c',
-  'origin/operation.c',
-  'origin/queue.c',
-  'origin/remote.c',
-  'origin/reply.c',
-  'origin/submit.c',
-  'origin/transfer.c',
-  'owner/inbox.c',
-  'owner/kinds.c',
-  'owner/region.c',
-  'owner/serve.c',
-  'owner/session.c',
-  'path/listener.c',
-  'path/path.c',
-  'path/shm/connect.c',
-  'path/shm/stream.c',
-  'path/shm/trial.c',
-  'path/tcp/connect.c',
-  'path/tcp/stream.c',
-)
+sources = files('context.c')
+foreach folder : ['base', 'memory', 'origin', 'owner', 'path']
+  subdir(folder)
+endforeach
 link_deps = [uuid_dep, threads_dep]
 if verbs_found
   link_deps += verbs_deps
-  sources += files(
-    'path/verbs/connect.c',
-    'path/verbs/device.c',
-    'path/verbs/pin.c',
-    'path/verbs/stream.c',
-    'path/verbs/work.c',
-  )
-else
-  sources += files('path/verbs/absent.c')
 endif
 if cuda_found
   link_deps += cuda_dep.partial_dependency(link_args: true, links: true)
-  sources += files('memory/cuda.c')
-else
-  sources += files('memory/cuda_absent.c')
 endif
 
 public_include = include_directories('../include')

@@ -86,7 +86,7 @@ foreach name, paths : programs
   endforeach
 endforeach
 
-foreach folder : ['failures', 'stress']
+foreach folder : ['failures', 'memory', 'promises', 'providers', 'stress']
   if fs.is_file(folder / 'meson.build')
     subdir(folder)
   endif

@@ -1,0 +1,13 @@
+sources += files(
+  'address.c',
+  'copy.c',
+  'counters.c',
+  'descriptor.c',
+  'error.c',
+  'handle.c',
+  'lock.c',
+  'loop.c',
+  'options.c',
+  'tile.c',
+  'wire.c',
+)

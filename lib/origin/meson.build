@@ -1,0 +1,15 @@
+sources += files(
+  'dial.c',
+  'direct.c',
+  'express.c',
+  'issue.c',
+  'link.c',
+  'loan.c',
+  'map.c',
+  'operation.c',
+  'queue.c',
+  'remote.c',
+  'reply.c',
+  'submit.c',
+  'transfer.c',
+)

@@ -1,0 +1,7 @@
+sources += files(
+  'inbox.c',
+  'kinds.c',
+  'region.c',
+  'serve.c',
+  'session.c',
+)

@@ -1,0 +1,10 @@
+sources += files(
+  'listener.c',
+  'path.c',
+  'shm/connect.c',
+  'shm/stream.c',
+  'shm/trial.c',
+  'tcp/connect.c',
+  'tcp/stream.c',
+)
+subdir('verbs')
