@@ -31,7 +31,7 @@ static struct mailbox {
 	_Alignas(PAGE_BYTES) _Atomic uint64_t sent;
 	_Alignas(256) _Atomic uint64_t ball;
 	_Alignas(256) unsigned char message[PAIR_MESSAGE_MAX];
-} * mine, *theirs;
+} *mine, *theirs;
 static double duration_ns;
 
 void pair_send(const void *message, size_t length)

@@ -18,7 +18,7 @@ static struct mailbox {
 	uint64_t protocol;
 	uint64_t clients;
 	unsigned char message[PAIR_MESSAGE_MAX];
-} * mailbox;
+} *mailbox;
 static p2prma_region *region;
 static rma_remote other;
 static uint64_t received;

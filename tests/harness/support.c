@@ -158,7 +158,7 @@ void *scratch(size_t length)
 	static struct block {
 		struct block *next;
 		_Alignas(16) unsigned char bytes[];
-	} * _Atomic blocks;
+	} *_Atomic blocks;
 	struct block *block = calloc(1, sizeof(*block) + length);
 
 	check(block);

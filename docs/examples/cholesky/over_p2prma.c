@@ -14,7 +14,7 @@ static struct offer {
 	p2prma_region *region;
 	p2prma_handle handle;
 	int readers;
-} * offers;
+} *offers;
 static int offer_count;
 
 /* Gets wait here while the queue has no room. */
