@@ -85,6 +85,8 @@ Scenario(advice, host_memory_does_not_load_cuda, ANY_MEMORY)
 {
 	struct target target = {.memory = rig->memory, .length = 64 * KIB, .rights = READ_WRITE};
 
+	/* A sanitizer's runtime leaves an error of its own. */
+	dlerror();
 	target_create(rig->context, &target);
 	check(!dlerror());
 	check_eq(p2prma_region_kind(target.region), P2PRMA_MEMORY_HOST);

@@ -1,4 +1,5 @@
-if get_option('tests').disabled()
+# A project that embeds this one gets none unless it asks.
+if get_option('tests').disable_auto_if(meson.is_subproject()).disabled()
   subdir_done()
 endif
 fs = import('fs')
@@ -18,19 +19,9 @@ foreach folder : ['fuzz', 'packaging', 'tools']
   endif
 endforeach
 
-criterion_dep = dependency('criterion', required: get_option('tests'))
-if not criterion_dep.found()
-  subdir_done()
-endif
-
 # Callbacks need not use every argument.
 harness_args = ['-Wno-unused-parameter', '-DPROJECT_VERSION="@0@"'.format(meson.project_version())]
 harness_deps = [p2prma_dep.partial_dependency(includes: true), threads_dep, cc.find_library('m')]
-if get_option('b_sanitize') == 'thread'
-  harness_args += '-DPLAIN_RUNNER'
-else
-  harness_deps += criterion_dep
-endif
 bare_harness_dep = declare_dependency(
   link_with: static_library(
     'harness',
@@ -51,10 +42,10 @@ harness_dep = declare_dependency(dependencies: [bare_harness_dep, p2prma_dep])
 # For tests that include headers from lib/.
 harness_internal_dep = declare_dependency(dependencies: [bare_harness_dep, p2prma_internal_dep])
 
-# For every Criterion program: test(NAME, program, suite: path, env: {'TEST_PATH': path}, kwargs: criterion_test).
+# For every program of the harness: test(NAME, program, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test).
 # Whatever needs an RDMA device belongs to the suite 'verbs'.
-# With --tap, Criterion would discard standard error, and with it the sanitizers' reports.
-criterion_test = {'args': ['--jobs=1', '-Otap:/dev/stdout'], 'protocol': 'tap', 'timeout': 300}
+harness_test = {'protocol': 'tap', 'timeout': 300}
+criterion_test = harness_test
 every_path = ['shm', 'tcp', 'verbs']
 
 programs = {
@@ -82,7 +73,7 @@ foreach name, paths : programs
   harness = name == 'altered_handles' ? harness_internal_dep : harness_dep
   program = executable(name, name + '.c', dependencies: harness)
   foreach path : paths
-    test(name + '-' + path, program, suite: path, env: {'TEST_PATH': path}, kwargs: criterion_test)
+    test(name + '-' + path, program, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test)
   endforeach
 endforeach
 
@@ -98,5 +89,5 @@ test(
   executable('advice', 'advice.c', dependencies: [harness_dep, cuda_dep]),
   suite: 'shm',
   env: {'LD_LIBRARY_PATH': meson.current_build_dir() / 'cuda'},
-  kwargs: criterion_test,
+  kwargs: harness_test,
 )

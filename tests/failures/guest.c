@@ -25,15 +25,6 @@ static bool description_has(struct peer *peer, const char *words)
 	return strstr(text, words);
 }
 
-/* Gives the changes' own report, after putting the guest back as it was for the tests that follow. */
-static struct report in_guest(void (*body)(void), void (*restore)(void))
-{
-	struct report report = run_standalone(body);
-	struct report restored = report.verdict == SKIPPED ? report : run_standalone(restore);
-
-	return report.verdict == PASSED ? restored : report;
-}
-
 static void require_guest(void)
 {
 	struct peer *peer = peer_spawn(ASLEEP, NULL);
@@ -91,9 +82,9 @@ static void reset_yama(void)
 	check(write_file(YAMA, "0"));
 }
 
-Test(guest, yama_keeps_siblings_apart)
+Restoring(guest, yama_keeps_siblings_apart, reset_yama)
 {
-	conclude(in_guest(use_yama_1, reset_yama));
+	use_yama_1();
 }
 
 /* Two more devices, joined by a wire. Their addresses are both local, so the kernel has to be told to use it. */
@@ -145,9 +136,9 @@ static void partition_the_wire(void)
 	expect_partition_and_healing(origin, peer_spawn(ASLEEP, "interface=wire2 " SHORT_TIMEOUT), cut);
 }
 
-Test(guest, a_long_partition_is_reported_and_heals)
+Restoring(guest, a_long_partition_is_reported_and_heals, remove_wire)
 {
-	conclude(in_guest(partition_the_wire, remove_wire));
+	partition_the_wire();
 }
 
 static void use_a_lossy_wire(void)
@@ -164,9 +155,9 @@ static void use_a_lossy_wire(void)
 	check_eq(peer_counter(origin, "connections.made"), 1);
 }
 
-Test(guest, lost_packets_lose_no_data)
+Restoring(guest, lost_packets_lose_no_data, remove_wire)
 {
-	conclude(in_guest(use_a_lossy_wire, remove_wire));
+	use_a_lossy_wire();
 }
 
 /* The network that the two have in common is the first of neither. */
@@ -180,7 +171,7 @@ static void use_several_addresses(void)
 	exchange(other, one, "verbs");
 }
 
-Test(guest, an_interface_has_several_addresses)
+Restoring(guest, an_interface_has_several_addresses, remove_wire)
 {
-	conclude(in_guest(use_several_addresses, remove_wire));
+	use_several_addresses();
 }

@@ -14,18 +14,19 @@
  * owner process. Meson runs the program once for each path, which it names in TEST_PATH. Standalone(suite, name) is the
  * same with nothing opened or spawned for you.
  *
- * Use the check macros, not cr_assert: they work in any thread of any of these processes. The first failure, or the
- * deadline, ends them all.
+ * The check macros work in any thread of any of these processes. The first failure, or the deadline, ends them all.
+ *
+ * On shm and tcp a test runs as an ordinary user with default limits, even if root started it. One that calls skip()
+ * there is then run again as root.
  */
 #ifndef HARNESS_H
 #define HARNESS_H
 
-#include "runner.h"
-
 #include <errno.h>
 #include <p2prma.h>
-#include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/types.h>
@@ -37,7 +38,7 @@
 /* For waits that must succeed. It is no measure of speed. */
 #define PATIENCE_MS 30000
 
-/* ---- Scenarios (scenario.c) ---- */
+/* ---- Scenarios (runner.c, scenario.c) ---- */
 
 enum memory { ALLOCATED = 1, REGISTERED = 2, SHARED_PAGES = 4 };
 /* What a peer does between calls: it blocks, spins outside the library, or spins in p2prma_progress(). */
@@ -55,29 +56,43 @@ struct rig {
 	p2prma_queue *queue;
 };
 
+struct test {
+	const char *name;
+	void (*standalone)(void);
+	void (*scenario)(struct rig *);
+	unsigned variants;
+	void (*restore)(void);
+	struct test *next;
+};
+
+struct report {
+	enum { PASSED, FAILED, SKIPPED } verdict;
+	bool needed_root;
+	char text[1024];
+};
+
+#define DEFINE_TEST(suite, title, parameters, kind, ...)                                                               \
+	static void suite##_##title##_body parameters;                                                                 \
+	[[gnu::constructor]] static void suite##_##title##_enlist(void)                                                \
+	{                                                                                                              \
+		static struct test test;                                                                               \
+		test = (struct test){.name = #suite "/" #title, .kind = suite##_##title##_body, __VA_ARGS__};          \
+		enlist(&test);                                                                                         \
+	}                                                                                                              \
+	static void suite##_##title##_body parameters
+
 /* Naming no memory means REGISTERED, and naming no owner means ASLEEP. */
-#define Scenario(suite, name, variants)                                                                                \
-	static void suite##_##name##_body(struct rig *rig);                                                            \
-	Test(suite, name)                                                                                              \
-	{                                                                                                              \
-		conclude(run_scenario(suite##_##name##_body, variants));                                               \
-	}                                                                                                              \
-	static void suite##_##name##_body(struct rig *rig)
+#define Scenario(suite, name, wanted) DEFINE_TEST(suite, name, (struct rig * rig), scenario, .variants = (wanted))
+#define Standalone(suite, name) DEFINE_TEST(suite, name, (void), standalone)
+/* A Standalone that changes the machine. Unless it is skipped, the function runs afterwards in a new process. */
+#define Restoring(suite, name, function) DEFINE_TEST(suite, name, (void), standalone, .restore = (function))
 
-#define Standalone(suite, name)                                                                                        \
-	static void suite##_##name##_body(void);                                                                       \
-	Test(suite, name)                                                                                              \
-	{                                                                                                              \
-		conclude(run_standalone(suite##_##name##_body));                                                       \
-	}                                                                                                              \
-	static void suite##_##name##_body(void)
-
-struct report run_scenario(void (*body)(struct rig *), unsigned variants);
-struct report run_standalone(void (*body)(void));
-_Noreturn void fail_at(const char *file, int line, const char *format, ...) __attribute__((format(printf, 3, 4)));
-_Noreturn void skip(const char *reason);
+void enlist(struct test *test);
+struct report run_test(const struct test *test);
+[[noreturn]] void fail_at(const char *file, int line, const char *format, ...) __attribute__((format(printf, 3, 4)));
+[[noreturn]] void skip(const char *reason);
 /* Ends a process of the test successfully, unless LeakSanitizer objects. */
-_Noreturn void exit_cleanly(void);
+[[noreturn]] void exit_cleanly(void);
 
 /* ---- Checks and odds and ends (support.c) ---- */
 

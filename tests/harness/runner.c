@@ -1,49 +1,58 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-#include "runner.h"
+/* A test program's main(): it chooses tests by name, and reports in TAP. */
+#include "harness.h"
 
-#ifdef PLAIN_RUNNER
+#include <err.h>
+#include <fnmatch.h>
 #include <stdio.h>
 
-static struct {
-	const char *name;
-	void (*run)(void);
-} tests[64];
-static int count, current, failures;
+static struct test *tests, **last = &tests;
 
-void enlist(const char *name, void (*test)(void))
+void enlist(struct test *test)
 {
-	tests[count].name = name;
-	tests[count++].run = test;
+	*last = test;
+	last = &test->next;
 }
 
-void conclude(struct report report)
+static bool matches(const struct test *test, const char *pattern)
 {
-	static const char *const remarks[] = {[PASSED] = "", [FAILED] = "\n# ", [SKIPPED] = " # SKIP "};
-
-	failures += report.verdict == FAILED;
-	printf("%sok - %s%s%s\n", report.verdict == FAILED ? "not " : "", tests[current].name, remarks[report.verdict],
-	       report.text);
+	return fnmatch(pattern, test->name, FNM_EXTMATCH) == 0;
 }
 
-int main(void)
+static bool run_and_report(const struct test *test, int number)
 {
+	struct report report = {.verdict = SKIPPED, .text = "TEST_EXCLUDE names it"};
+
+	if (!matches(test, getenv("TEST_EXCLUDE") ?: ""))
+		report = run_test(test);
+	printf("%sok %d - %s%s", report.verdict == FAILED ? "not " : "", number, test->name,
+	       report.needed_root ? " (as root)" : "");
+	if (report.verdict == SKIPPED)
+		printf(" # SKIP %s", report.text);
+	putchar('\n');
+	/* Of a failed program, Meson shows only standard error. */
+	if (report.verdict == FAILED)
+		fprintf(stderr, "%s: %s\n", test->name, report.text);
+	return report.verdict != FAILED;
+}
+
+int main(int argc, char **argv)
+{
+	const char *pattern = argc > 1 ? argv[1] : "*";
+	int count = 0, failures = 0;
+
+	if (argc > 2 || *pattern == '-') {
+		fprintf(stderr, "usage: %s [PATTERN]\nRuns those of these tests that match a shell pattern:\n", *argv);
+		for (struct test *test = tests; test; test = test->next)
+			fprintf(stderr, "  %s\n", test->name);
+		return 2;
+	}
 	setlinebuf(stdout);
+	for (struct test *test = tests; test; test = test->next)
+		if (matches(test, pattern))
+			failures += !run_and_report(test, ++count);
+	if (!count)
+		errx(2, "no test matches '%s'; --help lists them", pattern);
 	printf("1..%d\n", count);
-	for (; current < count; current++)
-		tests[current].run();
 	return failures > 0;
 }
-#else
-/* Criterion leaks a copy of one of its arguments. */
-const char *__lsan_default_suppressions(void)
-{
-	return "leak:criterion_handle_args";
-}
-
-void conclude(struct report report)
-{
-	if (report.verdict == SKIPPED)
-		cr_skip_test("%s", report.text);
-	cr_assert_eq(report.verdict, PASSED, "%s", report.text);
-}
-#endif

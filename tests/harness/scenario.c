@@ -3,27 +3,26 @@
 #include "harness.h"
 
 #include <fcntl.h>
+#include <grp.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/param.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define DEADLINE_MS (3 * PATIENCE_MS)
-
-struct run {
-	void (*standalone)(void);
-	void (*scenario)(struct rig *);
-	struct rig rig;
-};
+constexpr int DEADLINE_MS = 3 * PATIENCE_MS;
+/* Not 65534, which stands for every user that a namespace does not map, so that the library trusts it less. */
+constexpr uid_t ORDINARY_USER = 59999;
 
 static int report_pipe = -1;
 
 int __lsan_do_recoverable_leak_check(void) __attribute__((weak));
 
-static _Noreturn void send_report(const struct report *report)
+[[noreturn]] static void send_report(const struct report *report)
 {
 	if (write(report_pipe, report, sizeof(*report)) < 0)
 		fprintf(stderr, "%s\n", report->text);
@@ -54,7 +53,7 @@ void exit_cleanly(void)
 {
 	if (__lsan_do_recoverable_leak_check && __lsan_do_recoverable_leak_check())
 		fail("memory leaked");
-	/* Not exit(): Criterion's exit handlers belong to the process that this one was forked from. */
+	/* Not exit(): it would flush streams that belong to the process that this one was forked from. */
 	_exit(0);
 }
 
@@ -67,36 +66,63 @@ static void run_with_rig(void (*body)(struct rig *), struct rig *rig)
 	check_ok(p2prma_context_close(rig->context));
 }
 
-static _Noreturn void run_body(struct run *run)
+static void lower_soft_limit(int resource, rlim_t most)
+{
+	struct rlimit limit;
+
+	check_ok(getrlimit(resource, &limit));
+	limit.rlim_cur = MIN(limit.rlim_cur, most);
+	check_ok(setrlimit(resource, &limit));
+}
+
+/* Root is exempt from limits that users meet, such as that on descriptors in flight. */
+static void become_ordinary(void)
+{
+	lower_soft_limit(RLIMIT_NOFILE, 1024);
+	lower_soft_limit(RLIMIT_MEMLOCK, 8 * MIB);
+	if (geteuid())
+		return;
+	if (setgroups(0, nullptr) || setgid(ORDINARY_USER) || setuid(ORDINARY_USER))
+		skip("this namespace has no user but root");
+	/* As after an exec. Otherwise the kernel would keep even the same user out. */
+	check_ok(prctl(PR_SET_DUMPABLE, 1));
+}
+
+[[noreturn]] static void run_body(const struct test *test, struct rig rig, bool ordinary)
 {
 	setpgid(0, 0);
+	/* Standard output is for the TAP report alone. */
+	dup2(STDERR_FILENO, STDOUT_FILENO);
+	if (ordinary)
+		become_ordinary();
+	/* A change of user would clear this. */
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
-	if (run->scenario)
-		run_with_rig(run->scenario, &run->rig);
-	else if (run->standalone)
-		run->standalone();
+	if (test->scenario)
+		run_with_rig(test->scenario, &rig);
+	else
+		test->standalone();
 	peer_quit_all();
 	exit_cleanly();
 }
 
 /* The pipe yields the first report, or closes when every process of the test has ended. */
-static struct report supervise(struct run *run)
+static struct report supervise(const struct test *test, struct rig rig, bool ordinary)
 {
 	struct report report = {.verdict = PASSED};
 	int ends[2], status, ready;
 
 	pid_t pid = pipe2(ends, O_CLOEXEC) ? -1 : fork();
 	if (pid < 0)
-		return (struct report){FAILED, "no process could be started"};
+		return (struct report){.verdict = FAILED, .text = "no process could be started"};
 	if (pid == 0) {
 		close(ends[0]);
 		report_pipe = ends[1];
-		run_body(run);
+		run_body(test, rig, ordinary);
 	}
 	close(ends[1]);
 	ready = TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = ends[0], .events = POLLIN}, 1, DEADLINE_MS));
 	if (ready <= 0 || read(ends[0], &report, sizeof(report)) < 0)
-		report = (struct report){FAILED, "it hung"};
+		report = (struct report){.verdict = FAILED, .text = "it hung"};
 	if (report.verdict != PASSED)
 		kill(-pid, SIGKILL);
 	waitpid(pid, &status, 0);
@@ -108,12 +134,7 @@ static struct report supervise(struct run *run)
 	return report;
 }
 
-struct report run_standalone(void (*body)(void))
-{
-	return supervise(&(struct run){.standalone = body});
-}
-
-static struct report run_variant(void (*body)(struct rig *), enum memory memory, enum activity activity)
+static struct report run_variant(const struct test *test, enum memory memory, enum activity activity, bool ordinary)
 {
 	static const char *const names[] = {
 		[ALLOCATED] = "allocated",
@@ -123,8 +144,7 @@ static struct report run_variant(void (*body)(struct rig *), enum memory memory,
 		[BUSY] = "busy",
 		[POLLING] = "polling",
 	};
-	struct report report =
-		supervise(&(struct run){.scenario = body, .rig = {.memory = memory, .activity = activity}});
+	struct report report = supervise(test, (struct rig){.memory = memory, .activity = activity}, ordinary);
 	size_t used = strlen(report.text);
 
 	if (report.verdict == FAILED)
@@ -133,10 +153,13 @@ static struct report run_variant(void (*body)(struct rig *), enum memory memory,
 	return report;
 }
 
-struct report run_scenario(void (*body)(struct rig *), unsigned variants)
+static struct report run_variants(const struct test *test, bool ordinary)
 {
 	struct report report = {.verdict = PASSED};
+	unsigned variants = test->variants;
 
+	if (test->standalone)
+		return supervise(test, (struct rig){}, ordinary);
 	if (!(variants & ANY_MEMORY))
 		variants |= REGISTERED;
 	if (!(variants & ANY_OWNER))
@@ -144,6 +167,25 @@ struct report run_scenario(void (*body)(struct rig *), unsigned variants)
 	for (unsigned memory = ALLOCATED; memory <= SHARED_PAGES; memory *= 2)
 		for (unsigned activity = ASLEEP; activity <= POLLING; activity *= 2)
 			if ((variants & memory) && (variants & activity) && report.verdict == PASSED)
-				report = run_variant(body, memory, activity);
+				report = run_variant(test, memory, activity, ordinary);
+	return report;
+}
+
+struct report run_test(const struct test *test)
+{
+	/* A machine with an RDMA device is set up with other limits than the defaults. */
+	const bool ordinary = !on_path("verbs");
+	struct report report = run_variants(test, ordinary);
+
+	if (report.verdict == SKIPPED && ordinary && !geteuid()) {
+		report = run_variants(test, false);
+		report.needed_root = report.verdict != SKIPPED;
+	}
+	if (test->restore && report.verdict != SKIPPED) {
+		struct report restored = supervise(&(struct test){.standalone = test->restore}, (struct rig){}, false);
+
+		if (report.verdict == PASSED && restored.verdict != PASSED)
+			return restored;
+	}
 	return report;
 }

@@ -5,7 +5,7 @@ load packaging
 
 sysroot=${XDG_CACHE_HOME:-$HOME/.cache}/p2prma/aarch64
 
-# Criterion executes itself again for each test, so the kernel has to know the emulator. This tells only this namespace.
+# The tests start programs of their own, so the kernel has to know the emulator. This tells only this namespace.
 # The static one has no plugins, whose bookkeeping aborts when a forked child starts a thread.
 register_emulator() {
 	mkdir formats
@@ -62,8 +62,7 @@ cross_build() {
 	# which it finds a silent host, to four bytes. It keeps a record of each page that was ever mapped, which after
 	# hundreds of connections looks like a leak. What is too large or too slow for a sanitizer is so here too.
 	local hidden='memory/read_only_*|networks/a_long_partition_*|networks/a_host_goes_silent_*|strangers/half_*'
-	CRITERION_TEST_PATTERN="!($hidden)" \
-		TEST_SLOWDOWN=20 meson test -C build --print-errorlogs \
+	TEST_EXCLUDE="@($hidden)" TEST_SLOWDOWN=20 meson test -C build --print-errorlogs \
 		--suite tcp --no-suite no_sanitizer >results || { cat results && false; }
 	grep -aE 'transfers-tcp +OK' results
 	grep -aoE '[0-9]+ subtests passed' results | awk '{ sum += $1 } END { print "# " sum " tcp tests passed" }' >&3

@@ -34,7 +34,7 @@ load packaging
 	greets ./put_signal
 }
 
-@test "it builds with default options where there is no rdma-core, MPI, OpenBLAS or Criterion" {
+@test "it builds with default options where there is no rdma-core, MPI or OpenBLAS" {
 	mkdir -p packages hidden/infiniband hidden/rdma
 	for package in uuid libxxhash jansson; do
 		cp "$(pkg-config --variable=pcfiledir $package)/$package.pc" packages

@@ -24,7 +24,7 @@
 #define TALLY_AT ((size_t)ORIGINS * THREADS * CELLS * CELL)
 #define LENGTH (TALLY_AT + sizeof(uint64_t))
 #define LIVES_MAX 50000
-/* The harness gives a body a deadline, so a long soak is several rounds. */
+/* The harness gives a body a deadline, so a long soak is several runs. */
 #define ROUND_SECONDS 60
 
 enum fate { SAFE, REVOKED, KILLED };
@@ -404,17 +404,10 @@ static void soak(void)
 		chaos.revoked, chaos.killed);
 }
 
-Test(soak, operations_match_a_model_while_peers_die_and_regions_go)
+Standalone(soak, operations_match_a_model_while_peers_die_and_regions_go)
 {
-	unsigned long left = strtoul(getenv("TEST_SOAK_SECONDS") ?: "3", NULL, 10);
-	struct report report;
-
+	round_seconds = strtoul(getenv("TEST_SOAK_SECONDS") ?: "3", NULL, 10);
 	round_seed = strtoull(getenv("TEST_SEED") ?: "1", NULL, 0);
-	do {
-		round_seconds = MIN(left, ROUND_SECONDS);
-		left -= round_seconds;
-		report = run_standalone(soak);
-		round_seed++;
-	} while (left && report.verdict == PASSED);
-	conclude(report);
+	check_le(round_seconds, ROUND_SECONDS);
+	soak();
 }
