@@ -246,10 +246,6 @@ static int take_news(struct verbs_channel *verbs, const struct news *news)
 
 void connection_poll(struct verbs_channel *verbs)
 {
-	struct ibv_cq *cq;
-	void *unused;
-	while (!ibv_get_cq_event(verbs->wakeups, &cq, &unused))
-		ibv_ack_cq_events(cq, 1);
 	for (struct news news; read_news(verbs->events, &news);)
 		if (news.id == verbs->id && take_news(verbs, &news))
 			verbs_break(verbs);

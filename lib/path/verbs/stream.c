@@ -135,13 +135,6 @@ int verbs_receive(struct channel *channel, size_t need)
 	return channel_input(channel) >= need ? 0 : protocol_fault("half a record");
 }
 
-void verbs_arm(struct channel *channel, unsigned interest)
-{
-	struct verbs_channel *verbs = verbs_of(channel);
-	if (interest && verbs->cq)
-		ibv_req_notify_cq(verbs->cq, 0);
-}
-
 /* An idle queue pair never notices that its peer's host has gone, so send it an empty WRITE now and then. */
 void verbs_tend(struct channel *channel, uint64_t now, bool waiting)
 {

@@ -90,6 +90,7 @@ struct verbs_channel {
 	struct work *works;
 	uint64_t staged, posted, finished; /* Work is numbered by these. */
 	uint64_t mask, chain;
+	uint64_t last_key;	      /* Of the newest work. */
 	uint64_t reads_end, gets_end; /* Past the last READ, and the last that a caller asked for. */
 	size_t inline_max;
 	struct ring bounce;
@@ -166,6 +167,7 @@ size_t verbs_move(struct channel *channel, const struct target *target, size_t o
 		  bool get);
 void verbs_write_small(struct channel *channel, const struct target *target, size_t offset, const char *source,
 		       size_t length);
+void verbs_arm(struct channel *channel, unsigned interest);
 bool verbs_confirm(struct channel *channel);
 
 /* stream.c */
@@ -174,7 +176,6 @@ bool stream_stage(struct verbs_channel *verbs);
 bool verbs_reserve(struct channel *channel, size_t need);
 bool verbs_send(struct channel *channel);
 int verbs_receive(struct channel *channel, size_t need);
-void verbs_arm(struct channel *channel, unsigned interest);
 void verbs_tend(struct channel *channel, uint64_t now, bool waiting);
 bool verbs_drained(struct channel *channel);
 

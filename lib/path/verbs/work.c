@@ -44,7 +44,7 @@ int queue_pair_advance(struct verbs_channel *verbs, enum ibv_qp_state state)
 	return (errno = ibv_modify_qp(verbs->qp, &attributes, mask)) ? system_fault("set up a queue pair") : 0;
 }
 
-static int queue_pair_create(struct verbs_channel *verbs)
+static int queue_pair_create(struct verbs_channel *verbs, bool replacing)
 {
 	/* An error completes every request, signalled or not. */
 	unsigned depth = (unsigned)verbs->mask + 1;
@@ -60,15 +60,16 @@ static int queue_pair_create(struct verbs_channel *verbs)
 			.qp_type = IBV_QPT_RC,
 		};
 		verbs->qp = ibv_create_qp(verbs->path->domain, &wanted);
-		if (verbs->qp)
+		if (verbs->qp) {
+			verbs->inline_max = MIN(verbs->inline_max, wanted.cap.max_inline_data);
 			break;
-		if (!verbs->inline_max || verbs->staged)
+		}
+		if (!verbs->inline_max || replacing)
 			return system_fault("make a queue pair");
 	}
 	int status = queue_pair_advance(verbs, IBV_QPS_INIT);
 	for (unsigned slot = 0; !status && slot < UPDATE_SLOTS; slot++)
 		status = post_receive(verbs, slot);
-	ibv_req_notify_cq(verbs->cq, 0);
 	return status;
 }
 
@@ -92,14 +93,30 @@ int queue_pair_open(struct verbs_channel *verbs)
 	}
 	verbs->qp = NULL;
 	verbs->posted = verbs->finished;
-	int status = queue_pair_create(verbs);
+	int status = queue_pair_create(verbs, old_qp);
 	destroy_queues(old_qp, old_cq);
+	verbs_arm(&verbs->channel, ARM_INPUT);
 	return status;
 }
 
 void queue_pair_close(struct verbs_channel *verbs)
 {
 	destroy_queues(verbs->qp, verbs->cq);
+}
+
+/*
+ * An event spends the last arm, so events are taken only here, where another follows. They must be taken, as some NICs
+ * ignore an arm that comes behind an unread one.
+ */
+void verbs_arm(struct channel *channel, unsigned interest)
+{
+	struct verbs_channel *verbs = verbs_of(channel);
+	if (!interest || !verbs->cq)
+		return;
+	struct ibv_cq *cq;
+	while (!ibv_get_cq_event(verbs->wakeups, &cq, &(void *){}))
+		ibv_ack_cq_events(cq, 1);
+	ibv_req_notify_cq(verbs->cq, 0);
 }
 
 static always_inline_ bool has_room(struct verbs_channel *verbs, unsigned count, size_t bounce_bytes)
@@ -131,7 +148,7 @@ static always_inline_ struct work *stage(struct verbs_channel *verbs, enum ibv_w
 	work->request.wr_id = verbs->staged++;
 	work->request.num_sge = length != 0;
 	work->request.opcode = opcode;
-	work->request.send_flags = opcode != IBV_WR_RDMA_READ && length <= verbs->inline_max ? IBV_SEND_INLINE : 0;
+	work->request.send_flags = opcode != IBV_WR_RDMA_READ && length - 1 < verbs->inline_max ? IBV_SEND_INLINE : 0;
 	work->piece = (struct ibv_sge){(uintptr_t)local, (uint32_t)length, verbs->local_mr->lkey};
 	work->bounce_end = verbs->bounce.head;
 	if (opcode == IBV_WR_RDMA_READ)
@@ -142,10 +159,18 @@ static always_inline_ struct work *stage(struct verbs_channel *verbs, enum ibv_w
 struct work *work_stage(struct verbs_channel *verbs, enum ibv_wr_opcode opcode, const void *local, size_t length)
 {
 	struct work *work = stage(verbs, opcode, local, length);
-	work->key = 0;
+	work->key = verbs->last_key = 0;
 	work->request.wr.rdma.remote_addr = 0;
 	work->request.wr.rdma.rkey = verbs->peer_rkey;
 	return work;
+}
+
+static void halt(struct verbs_channel *verbs)
+{
+	if (verbs->state != CONNECTED)
+		return;
+	verbs->state = HALTED;
+	verbs->deadline = clock_now() + verbs->channel.host->options.timeout * SECOND;
 }
 
 void work_post(struct verbs_channel *verbs)
@@ -160,12 +185,9 @@ void work_post(struct verbs_channel *verbs)
 	last->next = after;
 	verbs->posted = verbs->staged;
 	count_event(verbs->channel.counters, VERBS_POSTS, 1);
-	if (!code)
-		return;
 	/* Some providers refuse work once the queue pair has failed. Its completions will say why it did. */
-	verbs->state = HALTED;
-	verbs->deadline = clock_now() + verbs->channel.host->options.timeout * SECOND;
-	verbs->posted = refused->wr_id;
+	if (code)
+		halt(verbs);
 }
 
 static void let_go(struct verbs_channel *verbs, struct work *work)
@@ -227,10 +249,7 @@ static void drop_stale_moves(struct verbs_channel *verbs, uint64_t key)
 /* Returns whether the channel can go on with a new queue pair. */
 static bool take_failure(struct verbs_channel *verbs, const struct ibv_wc *completion)
 {
-	if (verbs->state == CONNECTED) {
-		verbs->state = HALTED;
-		verbs->deadline = clock_now() + verbs->channel.host->options.timeout * SECOND;
-	}
+	halt(verbs);
 	if (completion->status == IBV_WC_WR_FLUSH_ERR)
 		return false;
 	/* An iWARP WRITE completes before it is checked, so there is no telling which one was refused. */
@@ -277,9 +296,19 @@ void work_reap(struct verbs_channel *verbs)
 		connection_resume(verbs);
 }
 
-static always_inline_ void aim(struct work *work, const struct target *target, size_t offset)
+/*
+ * Some NICs report a refusal on the oldest request that no completion has retired. So the work before a move is
+ * signalled unless it is a move to the same region: then whichever request is blamed has the stale key, and no update
+ * or other region's move lies between it and the one that was refused.
+ */
+static always_inline_ void aim(struct verbs_channel *verbs, struct work *work, const struct target *target,
+			       size_t offset)
 {
 	work->key = target->key;
+	if (unlikely(work->key != verbs->last_key)) {
+		verbs->last_key = work->key;
+		work_at(verbs, work->request.wr_id - 1)->request.send_flags |= IBV_SEND_SIGNALED;
+	}
 	work->request.wr.rdma.remote_addr = target->address + offset;
 	work->request.wr.rdma.rkey = target->rkey;
 }
@@ -310,7 +339,7 @@ size_t verbs_move(struct channel *channel, const struct target *target, size_t o
 	verbs->unpinnable_end = !pin && taken < length ? local + length : NULL;
 	char *bytes = pin ? local : work_bounce(verbs, taken);
 	struct work *work = stage(verbs, get ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, bytes, taken);
-	aim(work, target, offset);
+	aim(verbs, work, target, offset);
 	channel->moves_posted = verbs->staged;
 	if (get)
 		verbs->gets_end = verbs->staged;
@@ -344,7 +373,7 @@ void verbs_write_small(struct channel *channel, const struct target *target, siz
 	work->request.send_flags = IBV_SEND_INLINE;
 	work->piece.addr = (uintptr_t)work->embedded;
 	work->piece.length = (uint32_t)length;
-	aim(work, target, offset);
+	aim(verbs, work, target, offset);
 	count_event(channel->counters, VERBS_COPIED_BYTES, length);
 	copy_small(work->embedded, source, length);
 	if (unlikely(!--channel->small_writes))
