@@ -12,6 +12,10 @@
 #define CHAIN_MAX 32
 #define OWNER_DEPTH 64 /* An owner posts nothing but replies. */
 
+/* Just below 2^32, so that every connection soon crosses what would otherwise take hours to reach. */
+constexpr uint64_t FIRST_WORK = UINT32_MAX - 20;
+constexpr uint32_t FIRST_UPDATE = UINT32_MAX - 3;
+
 /* The private data of a request and of its answer. */
 struct offer {
 	struct hello hello; /* The answer has only the magic. */
@@ -114,6 +118,14 @@ static int channel_open(struct verbs_path *path, bool owner, struct verbs_channe
 		.path = path,
 		.owner = owner,
 		.works = works,
+		.staged = FIRST_WORK,
+		.posted = FIRST_WORK,
+		.finished = FIRST_WORK,
+		.updates_sent = FIRST_UPDATE,
+		.updates_acknowledged = FIRST_UPDATE,
+		.updates_seen = FIRST_UPDATE,
+		.updates_told = FIRST_UPDATE,
+		.first_arrival = FIRST_UPDATE,
 		.mask = depth - 1,
 		.chain = MIN(depth / 2, CHAIN_MAX),
 		.inline_max = path->path.host->options.verbs_inline,
