@@ -2,10 +2,8 @@
 /* Takes the place of the RDMA path in a build without rdma-core. */
 #include "path/path.h"
 
-static int verbs_open(struct host *host, struct path **path)
+static int verbs_open(struct host *, struct path **)
 {
-	(void)host;
-	(void)path;
 	return fault(ENODEV, "this build has no RDMA support; build it with libibverbs and librdmacm");
 }
 

@@ -8,9 +8,9 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-#define RESOLVE_MS 4000
-#define CHAIN_MAX 32
-#define OWNER_DEPTH 64 /* An owner posts nothing but replies. */
+constexpr int RESOLVE_MS = 4000;
+constexpr unsigned CHAIN_MAX = 32;
+constexpr unsigned OWNER_DEPTH = 64; /* An owner posts nothing but replies. */
 
 /* Just below 2^32, so that every connection soon crosses what would otherwise take hours to reach. */
 constexpr uint64_t FIRST_WORK = UINT32_MAX - 20;
@@ -25,10 +25,10 @@ struct offer {
 	uint64_t token;
 };
 
-_Static_assert(sizeof(struct offer) <= 56, "a connect request carries no more");
+static_assert(sizeof(struct offer) <= 56, "a connect request carries no more");
 
 /* An event, copied so that it can be acknowledged at once. */
-struct news {
+struct cm_event {
 	enum rdma_cm_event_type type;
 	struct rdma_cm_id *id;
 	unsigned reads_wanted;
@@ -57,16 +57,16 @@ void events_close(struct loop *loop, struct rdma_event_channel *events)
 	rdma_destroy_event_channel(events);
 }
 
-static bool read_news(struct rdma_event_channel *events, struct news *news)
+static bool read_event(struct rdma_event_channel *events, struct cm_event *event)
 {
-	struct rdma_cm_event *event;
-	if (rdma_get_cm_event(events, &event))
+	struct rdma_cm_event *raw;
+	if (rdma_get_cm_event(events, &raw))
 		return false;
-	const struct rdma_conn_param *peer = &event->param.conn;
-	*news = (struct news){.type = event->event, .id = event->id, .reads_wanted = peer->responder_resources};
-	if (peer->private_data && peer->private_data_len >= sizeof(news->offer))
-		memcpy(&news->offer, peer->private_data, sizeof(news->offer));
-	rdma_ack_cm_event(event);
+	const struct rdma_conn_param *peer = &raw->param.conn;
+	*event = (struct cm_event){.type = raw->event, .id = raw->id, .reads_wanted = peer->responder_resources};
+	if (peer->private_data && peer->private_data_len >= sizeof(event->offer))
+		memcpy(&event->offer, peer->private_data, sizeof(event->offer));
+	rdma_ack_cm_event(raw);
 	return true;
 }
 
@@ -200,8 +200,8 @@ static int make_ready(struct verbs_channel *verbs)
 static int start_resolving(struct verbs_channel *verbs)
 {
 	verbs->old_id = verbs->id; /* Until the owner has moved on, or it would take the origin to have left. */
-	verbs->id = NULL;
-	if (rdma_create_id(verbs->events, &verbs->id, NULL, RDMA_PS_TCP) ||
+	verbs->id = nullptr;
+	if (rdma_create_id(verbs->events, &verbs->id, nullptr, RDMA_PS_TCP) ||
 	    rdma_resolve_addr(verbs->id, &verbs->here.any, &verbs->there.any, RESOLVE_MS))
 		return system_fault("resolve its RDMA address");
 	return 0;
@@ -215,27 +215,27 @@ void connection_resume(struct verbs_channel *verbs)
 		verbs_break(verbs);
 }
 
-static int finish_connecting(struct verbs_channel *verbs, const struct news *news)
+static int finish_connecting(struct verbs_channel *verbs, const struct cm_event *event)
 {
-	if (news->offer.hello.magic != WELCOME_MAGIC)
+	if (event->offer.hello.magic != WELCOME_MAGIC)
 		return fault(ECONNRESET, "something else listens on its port");
-	int status = take_offer(verbs, &news->offer);
+	int status = take_offer(verbs, &event->offer);
 	/* On iWARP the kernel has done the rest. */
-	if (!status && news->type == RDMA_CM_EVENT_CONNECT_RESPONSE)
+	if (!status && event->type == RDMA_CM_EVENT_CONNECT_RESPONSE)
 		status = make_ready(verbs) ?: rdma_establish(verbs->id) ? system_fault("connect a queue pair") : 0;
 	if (status)
 		return status;
 	if (verbs->old_id)
 		rdma_destroy_id(verbs->old_id);
-	verbs->old_id = NULL;
+	verbs->old_id = nullptr;
 	verbs->state = CONNECTED;
 	work_post(verbs);
 	return 0;
 }
 
-static int take_news(struct verbs_channel *verbs, const struct news *news)
+static int take_event(struct verbs_channel *verbs, const struct cm_event *event)
 {
-	switch (news->type) {
+	switch (event->type) {
 	case RDMA_CM_EVENT_ADDR_RESOLVED:
 		verbs->channel.reached = true;
 		return rdma_resolve_route(verbs->id, RESOLVE_MS) ? system_fault("resolve its RDMA route") : 0;
@@ -243,7 +243,7 @@ static int take_news(struct verbs_channel *verbs, const struct news *news)
 		return queue_pair_open(verbs) ?: make_offer(verbs, verbs->path->reads_out);
 	case RDMA_CM_EVENT_CONNECT_RESPONSE:
 	case RDMA_CM_EVENT_ESTABLISHED:
-		return verbs->owner ? 0 : finish_connecting(verbs, news);
+		return verbs->owner ? 0 : finish_connecting(verbs, event);
 	case RDMA_CM_EVENT_ADDR_CHANGE:
 	case RDMA_CM_EVENT_TIMEWAIT_EXIT:
 		return 0;
@@ -252,21 +252,21 @@ static int take_news(struct verbs_channel *verbs, const struct news *news)
 	case RDMA_CM_EVENT_REJECTED:
 		return fault(ECONNRESET, "the RDMA connection was refused");
 	default:
-		return fault(ECONNRESET, "%s", rdma_event_str(news->type));
+		return fault(ECONNRESET, "%s", rdma_event_str(event->type));
 	}
 }
 
 void connection_poll(struct verbs_channel *verbs)
 {
-	for (struct news news; read_news(verbs->events, &news);)
-		if (news.id == verbs->id && take_news(verbs, &news))
+	for (struct cm_event event; read_event(verbs->events, &event);)
+		if (event.id == verbs->id && take_event(verbs, &event))
 			verbs_break(verbs);
 }
 
 /* The address of the device that is nearest to `there`, or NULL. */
 static const struct address *nearest_address(const struct local_addresses *addresses, const struct address *there)
 {
-	const struct address *nearest = NULL;
+	const struct address *nearest = nullptr;
 	size_t best = 0;
 	for (const struct local_address *local = addresses->list; local < addresses->list + addresses->count; local++) {
 		if (!local->rdma || address_is_v4(&local->address) != address_is_v4(there))
@@ -318,32 +318,32 @@ int verbs_establish(struct channel *channel)
 }
 
 /* Gives the channel the request's id, and a new queue pair. */
-static int accept_into(struct verbs_channel *verbs, const struct news *news)
+static int accept_into(struct verbs_channel *verbs, const struct cm_event *event)
 {
 	if (verbs->id)
 		rdma_destroy_id(verbs->id);
-	verbs->id = news->id;
-	verbs->token = news->offer.token;
+	verbs->id = event->id;
+	verbs->token = event->offer.token;
 	if (rdma_migrate_id(verbs->id, verbs->events))
 		return system_fault("take over an RDMA connection");
-	int status = take_offer(verbs, &news->offer) ?: queue_pair_open(verbs);
+	int status = take_offer(verbs, &event->offer) ?: queue_pair_open(verbs);
 	verbs->state = CONNECTED;
-	return status ?: make_ready(verbs) ?: make_offer(verbs, MIN(news->reads_wanted, verbs->path->reads_in));
+	return status ?: make_ready(verbs) ?: make_offer(verbs, MIN(event->reads_wanted, verbs->path->reads_in));
 }
 
 /* Finds or makes the channel for a request. */
-static int channel_for(struct verbs_path *path, const struct news *news, struct verbs_channel **found)
+static int channel_for(struct verbs_path *path, const struct cm_event *event, struct verbs_channel **found)
 {
 	struct host *host = path->path.host;
 	struct verbs_channel *verbs;
-	struct address called = address_from_socket(rdma_get_local_addr(news->id));
+	struct address called = address_from_socket(rdma_get_local_addr(event->id));
 	const struct local_address *local = addresses_find(&host->addresses, &called);
-	if (!hello_matches(&news->offer.hello, &host->contact.identity) || !local || !local->rdma ||
-	    news->id->verbs->device != path->device->device)
+	if (!hello_matches(&event->offer.hello, &host->contact.identity) || !local || !local->rdma ||
+	    event->id->verbs->device != path->device->device)
 		return fault(EACCES, "it lacks this context's secret, or called another address");
-	if (news->offer.resuming) {
+	if (event->offer.resuming) {
 		LIST_FOREACH(verbs, &path->accepted, in_accepted)
-			if (verbs->token == news->offer.token && !verbs->channel.broken)
+			if (verbs->token == event->offer.token && !verbs->channel.broken)
 				break;
 		*found = verbs;
 		return verbs ? 0 : fault(ECONNRESET, "the connection that it would resume has ended");
@@ -360,22 +360,21 @@ static int channel_for(struct verbs_path *path, const struct news *news, struct 
 	return status;
 }
 
-bool verbs_listener_step(struct source *source, bool thorough)
+bool verbs_listener_step(struct source *source, bool)
 {
-	(void)thorough;
 	struct verbs_path *path = container_of(source, struct verbs_path, source);
 	struct host *host = path->path.host;
-	struct news news;
-	if (read_news(path->events, &news) && news.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
-		struct verbs_channel *verbs = NULL;
-		int status = channel_for(path, &news, &verbs) ?: accept_into(verbs, &news);
+	struct cm_event event;
+	if (read_event(path->events, &event) && event.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
+		struct verbs_channel *verbs = nullptr;
+		int status = channel_for(path, &event, &verbs) ?: accept_into(verbs, &event);
 		if (status) {
 			path_report_refusal(&path->path, status);
-			rdma_reject(news.id, NULL, 0);
+			rdma_reject(event.id, nullptr, 0);
 			if (verbs)
 				host->disown(&verbs->channel);
 			else
-				rdma_destroy_id(news.id);
+				rdma_destroy_id(event.id);
 		} else {
 			loop_heat(&host->loop, verbs->channel.source);
 		}

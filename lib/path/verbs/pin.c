@@ -11,11 +11,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define RING_SIZE (64 * KIB)
-#define BOUNCE_SIZE (256 * KIB)
-#define TRANSIENT_PIN_MIN (128 * KIB)  /* From here, registering a buffer costs less than copying it. */
-#define FIRST_IOVA ((uint64_t)1 << 32) /* Above the rings, which start at 0. */
-#define IOVA_STEP (2 * MIB)	       /* Keeps huge pages huge for the NIC. */
+constexpr size_t RING_SIZE = 64 * KIB;
+constexpr size_t BOUNCE_SIZE = 256 * KIB;
+constexpr size_t TRANSIENT_PIN_MIN = 128 * KIB;	   /* From here, registering a buffer costs less than copying it. */
+constexpr uint64_t FIRST_IOVA = (uint64_t)1 << 32; /* Above the rings, which start at 0. */
+constexpr uint64_t IOVA_STEP = 2 * MIB;		   /* Keeps huge pages huge for the NIC. */
 
 static size_t control_size(void)
 {
@@ -38,19 +38,19 @@ static void report_unpinned(struct verbs_path *path, const char *what, size_t le
 		 limited ? "; raise RLIMIT_MEMLOCK (ulimit -l)" : "");
 }
 
-static void take_ballast(struct verbs_path *path)
+static void hold_back_memlock(struct verbs_path *path)
 {
-	for (int i = 0; i < BALLAST_PIECES && path->ballast_page; i++)
-		path->ballast[i] =
-			path->ballast[i] ?: ibv_reg_mr(path->domain, path->ballast_page, smallest_channel(), 0);
+	for (unsigned i = 0; i < HELD_BACK_PIECES && path->held_back_pages; i++)
+		path->held_back[i] =
+			path->held_back[i] ?: ibv_reg_mr(path->domain, path->held_back_pages, smallest_channel(), 0);
 }
 
-static bool drop_ballast(struct verbs_path *path)
+static bool free_held_back_piece(struct verbs_path *path)
 {
-	for (int i = 0; i < BALLAST_PIECES; i++) {
-		if (path->ballast[i]) {
-			ibv_dereg_mr(path->ballast[i]);
-			path->ballast[i] = NULL;
+	for (unsigned i = 0; i < HELD_BACK_PIECES; i++) {
+		if (path->held_back[i]) {
+			ibv_dereg_mr(path->held_back[i]);
+			path->held_back[i] = nullptr;
 			return true;
 		}
 	}
@@ -59,17 +59,17 @@ static bool drop_ballast(struct verbs_path *path)
 
 void pins_open(struct verbs_path *path)
 {
-	pthread_mutex_init(&path->lock, NULL);
+	pthread_mutex_init(&path->lock, nullptr);
 	path->next_iova = FIRST_IOVA;
-	path->ballast_page = aligned_alloc(page_size(), smallest_channel());
-	take_ballast(path);
+	path->held_back_pages = aligned_alloc(page_size(), smallest_channel());
+	hold_back_memlock(path);
 }
 
 void pins_close(struct verbs_path *path)
 {
-	while (drop_ballast(path))
+	while (free_held_back_piece(path))
 		;
-	free(path->ballast_page);
+	free(path->held_back_pages);
 	for (struct pin *pin; (pin = path->free_pins); free(pin))
 		path->free_pins = pin->next_free;
 }
@@ -84,8 +84,8 @@ static void buffers_free(struct verbs_channel *verbs)
 		munmap(verbs->memory, verbs->memory_size);
 		atomic_fetch_sub(&verbs->path->buffer_bytes, verbs->memory_size);
 	}
-	verbs->inbound_mr = verbs->local_mr = NULL;
-	verbs->memory = NULL;
+	verbs->inbound_mr = verbs->local_mr = nullptr;
+	verbs->memory = nullptr;
 }
 
 /* The inbound ring is all that the peer can reach, and it doubles as the target of a flush's READ. */
@@ -108,7 +108,7 @@ static bool buffers_try(struct verbs_channel *verbs, size_t ring_size, size_t bo
 	verbs->local_mr = ibv_reg_mr(domain, memory + ring_span, size - ring_span, sink_access(verbs->path));
 	verbs->inbound_mr =
 		!verbs->local_mr
-			? NULL
+			? nullptr
 			: ibv_reg_mr_iova(domain, memory, ring_size, 0,
 					  IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ);
 	if (verbs->inbound_mr)
@@ -123,7 +123,7 @@ static bool buffers_try(struct verbs_channel *verbs, size_t ring_size, size_t bo
 static bool has_headroom(struct verbs_path *path)
 {
 	struct rlimit limit;
-	struct __user_cap_data_struct capabilities[_LINUX_CAPABILITY_U32S_3] = {0};
+	struct __user_cap_data_struct capabilities[_LINUX_CAPABILITY_U32S_3] = {};
 	syscall(SYS_capget, &(struct __user_cap_header_struct){.version = _LINUX_CAPABILITY_VERSION_3}, capabilities);
 	bool exempt = capabilities[0].effective >> CAP_IPC_LOCK & 1;
 	if (exempt || getrlimit(RLIMIT_MEMLOCK, &limit) || atomic_load(&path->buffer_bytes) <= limit.rlim_cur / 4)
@@ -140,7 +140,7 @@ int buffers_open(struct verbs_channel *verbs)
 	report_unpinned(path, "a connection's buffer", RING_SIZE, "is cut down, which is slower");
 	pthread_mutex_lock(&path->lock);
 	bool pinned;
-	while (!(pinned = buffers_try(verbs, RING_SIZE_MIN, RING_SIZE_MIN)) && drop_ballast(path))
+	while (!(pinned = buffers_try(verbs, RING_SIZE_MIN, RING_SIZE_MIN)) && free_held_back_piece(path))
 		;
 	pthread_mutex_unlock(&path->lock);
 	return pinned ? 0 : fault(ENOBUFS, "cannot pin a connection's buffers; raise RLIMIT_MEMLOCK (ulimit -l)");
@@ -150,7 +150,7 @@ void buffers_close(struct verbs_channel *verbs)
 {
 	pthread_mutex_lock(&verbs->path->lock);
 	buffers_free(verbs);
-	take_ballast(verbs->path);
+	hold_back_memlock(verbs->path);
 	pthread_mutex_unlock(&verbs->path->lock);
 }
 
@@ -168,7 +168,7 @@ static struct pin *pin_new(struct verbs_path *path, char *address, size_t length
 {
 	struct pin *pin = path->free_pins ?: calloc(1, sizeof(*pin));
 	if (!pin)
-		return NULL;
+		return nullptr;
 	path->free_pins = pin->next_free;
 	pin->address = address;
 	pin->length = length;
@@ -182,7 +182,7 @@ void pin_release(struct verbs_path *path, struct pin *pin)
 {
 	if (atomic_fetch_sub(&pin->holders, 1) != 1)
 		return;
-	struct ibv_mr *local = atomic_exchange(&pin->local, NULL);
+	struct ibv_mr *local = atomic_exchange(&pin->local, nullptr);
 	if (local)
 		ibv_dereg_mr(local);
 	pthread_mutex_lock(&path->lock);
@@ -245,7 +245,7 @@ void verbs_pin_close(struct path *generic, struct pin *pin)
 	if (pin->indexed)
 		tdelete(pin, &path->pins, compare_ranges);
 	struct ibv_mr *exposed = pin->exposed;
-	pin->exposed = NULL;
+	pin->exposed = nullptr;
 	pthread_mutex_unlock(&path->lock);
 	if (exposed)
 		ibv_dereg_mr(exposed);
@@ -255,7 +255,8 @@ void verbs_pin_close(struct path *generic, struct pin *pin)
 /* Read-only memory can still be a source. */
 static void register_local(struct verbs_path *path, struct pin *pin, bool writable)
 {
-	struct ibv_mr *local = writable ? ibv_reg_mr(path->domain, pin->address, pin->length, sink_access(path)) : NULL;
+	struct ibv_mr *local =
+		writable ? ibv_reg_mr(path->domain, pin->address, pin->length, sink_access(path)) : nullptr;
 	pin->writable = local;
 	if (!local && (!writable || errno == EFAULT))
 		local = ibv_reg_mr(path->domain, pin->address, pin->length, 0);
@@ -279,7 +280,7 @@ static struct pin *hold_region(struct verbs_path *path, char *address, size_t le
 {
 	pthread_mutex_lock(&path->lock);
 	struct pin **found = tfind(&(struct pin){.address = address, .length = length}, &path->pins, compare_ranges);
-	struct pin *pin = found && pin_hold(*found) ? *found : NULL;
+	struct pin *pin = found && pin_hold(*found) ? *found : nullptr;
 	if (pin && !load_relaxed(&pin->local) && !pin->unpinnable)
 		register_local(path, pin, true);
 	pthread_mutex_unlock(&path->lock);
@@ -296,16 +297,16 @@ struct pin *pin_acquire(struct verbs_channel *verbs, char *address, size_t lengt
 	if (pin && pin_serves(path, pin, address, length, written))
 		return verbs->recent_pin = pin;
 	if (length < TRANSIENT_PIN_MIN)
-		return NULL;
+		return nullptr;
 
 	pthread_mutex_lock(&path->lock);
 	pin = pin_new(path, address, length, true);
 	pthread_mutex_unlock(&path->lock);
 	if (!pin)
-		return NULL;
+		return nullptr;
 	register_local(path, pin, written);
 	if (!pin->unpinnable && (pin->writable || !written))
 		return pin;
 	pin_release(path, pin);
-	return NULL;
+	return nullptr;
 }

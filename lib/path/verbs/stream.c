@@ -3,7 +3,7 @@
 #include "path/verbs/verbs.h"
 
 /* Kept for bare acknowledgements. At most two of those are ever unacknowledged, as each answers half the slots. */
-#define SPARE_SLOTS 4
+constexpr unsigned SPARE_SLOTS = 4;
 
 static void refuse(struct verbs_channel *verbs, const char *what)
 {
@@ -74,7 +74,7 @@ bool stream_stage(struct verbs_channel *verbs)
 	size_t length = (size_t)(channel->out - verbs->unsent);
 	if (length && !stage_update(verbs, length, UPDATE_SLOTS - SPARE_SLOTS))
 		return false;
-	channel->out = channel->out_end = verbs->unsent = NULL;
+	channel->out = channel->out_end = verbs->unsent = nullptr;
 	return true;
 }
 
@@ -148,7 +148,7 @@ void verbs_tend(struct channel *channel, uint64_t now, bool waiting)
 	} else if (now - verbs->probed_at >= (waiting ? 0 : channel->host->options.timeout * SECOND) + SECOND / 2 &&
 		   work_room(verbs, 1, 1)) {
 		verbs->probed_at = now;
-		work_stage(verbs, IBV_WR_RDMA_WRITE, NULL, 0);
+		work_stage(verbs, IBV_WR_RDMA_WRITE, nullptr, 0);
 		work_post(verbs);
 	}
 }

@@ -14,17 +14,17 @@
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
 
-#define UPDATE_SLOTS 64 /* Receives that each side keeps posted. */
-#define ARRIVALS_MAX 16
-#define BALLAST_PIECES 2
-#define RING_SIZE_MIN (4 * KIB)
+constexpr int UPDATE_SLOTS = 64; /* Receives that each side keeps posted. */
+constexpr unsigned ARRIVALS_MAX = 16;
+constexpr unsigned HELD_BACK_PIECES = 2;
+constexpr size_t RING_SIZE_MIN = 4 * KIB;
 
 /* A range that moves may use in place. Its memory stays a pin until the path closes, so a stale pointer is safe. */
 struct pin {
 	atomic_uint holders;
 	atomic_bool retired; /* No new move may use it. */
-	struct ibv_mr
-		*_Atomic local; /* Apart from `exposed`, so that a release need not wait for this process's moves. */
+	/* Apart from `exposed`, so that a release need not wait for this process's moves. */
+	struct ibv_mr *_Atomic local;
 	bool writable, unpinnable, indexed;
 	char *address;
 	size_t length;
@@ -49,8 +49,8 @@ struct verbs_path {
 	void *pins;	      /* A tree, by address, of those that overlap no other in it. */
 	struct pin *free_pins;
 	uint64_t next_iova;
-	struct ibv_mr *ballast[BALLAST_PIECES]; /* Holds some of RLIMIT_MEMLOCK back for connections. */
-	char *ballast_page;
+	struct ibv_mr *held_back[HELD_BACK_PIECES]; /* Some of RLIMIT_MEMLOCK, for connections. */
+	char *held_back_pages;
 	atomic_bool warned;
 	atomic_size_t buffer_bytes; /* Of its channels. */
 };
@@ -148,16 +148,16 @@ struct pin *verbs_pin_open(struct path *path, char *address, size_t length);
 bool verbs_pin_expose(struct path *path, struct pin *pin, unsigned rights, struct target *target);
 void verbs_pin_close(struct path *path, struct pin *pin);
 /* Holds a pin that covers the range, or returns NULL if it had better be bounced. */
-struct pin *pin_acquire(struct verbs_channel *verbs, char *address, size_t length, bool written);
+[[nodiscard]] struct pin *pin_acquire(struct verbs_channel *verbs, char *address, size_t length, bool written);
 void pin_release(struct verbs_path *path, struct pin *pin);
-int buffers_open(struct verbs_channel *verbs);
+[[nodiscard]] int buffers_open(struct verbs_channel *verbs);
 void buffers_close(struct verbs_channel *verbs);
 
 /* work.c */
-int queue_pair_open(struct verbs_channel *verbs);
-int queue_pair_advance(struct verbs_channel *verbs, enum ibv_qp_state state);
+[[nodiscard]] int queue_pair_open(struct verbs_channel *verbs);
+[[nodiscard]] int queue_pair_advance(struct verbs_channel *verbs, enum ibv_qp_state state);
 void queue_pair_close(struct verbs_channel *verbs);
-bool work_room(struct verbs_channel *verbs, unsigned count, size_t bounce_bytes);
+[[nodiscard]] bool work_room(struct verbs_channel *verbs, unsigned count, size_t bounce_bytes);
 struct work *work_stage(struct verbs_channel *verbs, enum ibv_wr_opcode opcode, const void *local, size_t length);
 char *work_bounce(struct verbs_channel *verbs, size_t length);
 void work_post(struct verbs_channel *verbs);
@@ -172,7 +172,7 @@ bool verbs_confirm(struct channel *channel);
 
 /* stream.c */
 void stream_take_update(struct verbs_channel *verbs, const struct update *update);
-bool stream_stage(struct verbs_channel *verbs);
+[[nodiscard]] bool stream_stage(struct verbs_channel *verbs);
 bool verbs_reserve(struct channel *channel, size_t need);
 bool verbs_send(struct channel *channel);
 int verbs_receive(struct channel *channel, size_t need);

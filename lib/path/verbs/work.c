@@ -4,10 +4,10 @@
 #include "base/memcheck.h"
 #include "path/verbs/verbs.h"
 
-#define RECEIVE_ID ((uint64_t)1 << 63)
-#define RETRIES 6	   /* Soft-RoCE takes 7 to mean for ever. */
-#define ACK_TIMEOUT_MAX 18 /* 4.096 us << 18 is about a second. */
-#define RNR_TIMER 12	   /* 0.64 ms. Credits should make it needless. */
+constexpr uint64_t RECEIVE_ID = (uint64_t)1 << 63;
+constexpr uint8_t RETRIES = 6;		/* Soft-RoCE takes 7 to mean for ever. */
+constexpr uint8_t ACK_TIMEOUT_MAX = 18; /* 4.096 us << 18 is about a second. */
+constexpr uint8_t RNR_TIMER = 12;	/* 0.64 ms. Credits should make it needless. */
 
 static struct work *work_at(struct verbs_channel *verbs, uint64_t number)
 {
@@ -48,7 +48,7 @@ static int queue_pair_create(struct verbs_channel *verbs, bool replacing)
 {
 	/* An error completes every request, signalled or not. */
 	unsigned depth = (unsigned)verbs->mask + 1;
-	verbs->cq = ibv_create_cq(verbs->path->device, (int)depth + UPDATE_SLOTS, NULL, verbs->wakeups, 0);
+	verbs->cq = ibv_create_cq(verbs->path->device, (int)depth + UPDATE_SLOTS, nullptr, verbs->wakeups, 0);
 	if (!verbs->cq)
 		return system_fault("make a completion queue");
 	/* No attribute gives the inline limit. A replacement must take all that its predecessor was given. */
@@ -91,7 +91,7 @@ int queue_pair_open(struct verbs_channel *verbs)
 		ibv_modify_qp(old_qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
 		work_reap(verbs);
 	}
-	verbs->qp = NULL;
+	verbs->qp = nullptr;
 	verbs->posted = verbs->finished;
 	int status = queue_pair_create(verbs, old_qp);
 	destroy_queues(old_qp, old_cq);
@@ -180,7 +180,7 @@ void work_post(struct verbs_channel *verbs)
 	/* A NIC frees its slots only when a later completion is polled, so every chain ends with one. */
 	struct ibv_send_wr *last = &work_at(verbs, verbs->staged - 1)->request, *after = last->next, *refused;
 	last->send_flags |= IBV_SEND_SIGNALED;
-	last->next = NULL;
+	last->next = nullptr;
 	int code = ibv_post_send(verbs->qp, &work_at(verbs, verbs->posted)->request, &refused);
 	last->next = after;
 	verbs->posted = verbs->staged;
@@ -194,8 +194,8 @@ static void let_go(struct verbs_channel *verbs, struct work *work)
 {
 	if (work->pin)
 		pin_release(verbs->path, work->pin);
-	work->pin = NULL;
-	work->destination = NULL;
+	work->pin = nullptr;
+	work->destination = nullptr;
 }
 
 static void finish_before(struct verbs_channel *verbs, uint64_t end)
@@ -331,12 +331,12 @@ size_t verbs_move(struct channel *channel, const struct target *target, size_t o
 	size_t bounced = MIN(length, verbs->bounce.size / 4);
 	if (!stream_stage(verbs) || !work_room(verbs, 1, align_up(bounced, 8)))
 		return 0;
-	struct pin *pin = NULL;
+	struct pin *pin = nullptr;
 	size_t pinned = MIN(length, verbs->path->message_max);
 	if (length > P2PRMA_COPY_MAX && local + length != verbs->unpinnable_end)
 		pin = pin_acquire(verbs, local, pinned, get);
 	size_t taken = pin ? pinned : MIN(bounced, pinned);
-	verbs->unpinnable_end = !pin && taken < length ? local + length : NULL;
+	verbs->unpinnable_end = !pin && taken < length ? local + length : nullptr;
 	char *bytes = pin ? local : work_bounce(verbs, taken);
 	struct work *work = stage(verbs, get ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, bytes, taken);
 	aim(verbs, work, target, offset);
