@@ -42,14 +42,16 @@ internal = static_library(
   pic: true,
 )
 
+# dlclose() must not unmap the code of a context's thread. This also goes to whatever links the static library.
+never_unload = '-Wl,-z,nodelete'
 version_script = meson.current_source_dir() / 'p2prma.map'
 shared = shared_library(
   'p2prma',
   link_whole: internal,
   dependencies: link_deps,
-  link_args: '-Wl,--version-script=' + version_script,
+  link_args: ['-Wl,--version-script=' + version_script, never_unload],
   link_depends: version_script,
-  version: meson.project_version(),
+  version: '1.0.0',
   install: true,
 )
 
@@ -69,7 +71,12 @@ localized = custom_target(
 static = static_library('p2prma', localized, dependencies: link_deps, link_language: 'c', pic: true, install: true)
 
 p2prma_dep = declare_dependency(link_with: shared, include_directories: public_include)
-p2prma_static_dep = declare_dependency(link_with: static, include_directories: public_include, dependencies: link_deps)
+p2prma_static_dep = declare_dependency(
+  link_with: static,
+  link_args: never_unload,
+  include_directories: public_include,
+  dependencies: link_deps,
+)
 p2prma_internal_dep = declare_dependency(
   link_with: internal,
   include_directories: internal_include,
@@ -80,6 +87,6 @@ meson.override_dependency('p2prma', p2prma_dep)
 import('pkgconfig').generate(
   shared,
   name: 'p2prma',
-  libraries_private: link_deps,
+  libraries_private: [link_deps, never_unload],
   description: 'Point-to-point remote memory access over RDMA verbs, shared memory and TCP',
 )

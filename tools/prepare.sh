@@ -31,6 +31,17 @@ install_listed() {
 	install_packages "${packages[@]}"
 }
 
+# choose_compiler: leaves CC, or a cc that is new enough, alone. Otherwise it takes Clang 22, which Debian 12 has.
+choose_compiler() {
+	local test=$'#if __GNUC__ < 16 && __clang_major__ < 22\n#error\n#endif'
+
+	if [[ -z ${CC-} ]] && ! cc -E - <<<"$test" &>/dev/null; then
+		echo "p2prma needs GCC 16 or Clang 22, and cc is neither, so this uses clang-22. Set CC to choose another." >&2
+		command -v clang-22 >/dev/null || install_packages clang-22
+		export CC=clang-22
+	fi
+}
+
 # quietly COMMAND...: shows the command's output only if it fails.
 quietly() {
 	local output

@@ -166,7 +166,7 @@ def build_checkout() -> Path:
 def compile_program(installation: Installation, path: Path) -> Program:
     library = installation.library
     adapter = f"adapters/{library.adapter}_adapter"
-    compiler = [os.environ.get("CC", "cc"), "-std=gnu11", "-O2", "-Wall", "-D_GNU_SOURCE", f"-I{PERF}"]
+    compiler = [os.environ.get("CC", "cc"), "-std=gnu23", "-O2", "-Wall", "-D_GNU_SOURCE", f"-I{PERF}"]
     # A build folder's package names no folder for p2prma.h.
     compiler += ["-idirafter", str(PERF.parent / "include")]
     sources = [f'-DRMA_ADAPTER="{adapter}.h"', *(str(PERF / name) for name in [*SOURCES, f"{adapter}.c"])]

@@ -25,7 +25,7 @@ cross_build() {
 
 	cat >cross.ini <<-END
 		[binaries]
-		c = 'aarch64-linux-gnu-gcc'
+		c = ['clang-22', '--target=aarch64-linux-gnu', '--sysroot=$sysroot']
 		ar = 'aarch64-linux-gnu-ar'
 		strip = 'aarch64-linux-gnu-strip'
 		objcopy = 'aarch64-linux-gnu-objcopy'
@@ -37,8 +37,7 @@ cross_build() {
 		needs_exe_wrapper = false
 
 		[built-in options]
-		c_args = ['--sysroot=$sysroot']
-		c_link_args = ['--sysroot=$sysroot', '-Wl,-rpath-link,$libraries:$sysroot/lib/aarch64-linux-gnu']
+		c_link_args = ['-Wl,-rpath-link,$libraries:$sysroot/lib/aarch64-linux-gnu']
 
 		[host_machine]
 		system = 'linux'
@@ -51,7 +50,7 @@ cross_build() {
 }
 
 @test "it cross-compiles for aarch64, where the example and the tcp tests pass" {
-	need aarch64-linux-gnu-gcc qemu-aarch64-static
+	need clang-22 aarch64-linux-gnu-objcopy qemu-aarch64-static
 	[[ -d $sysroot ]] || cannot_run "run tests/packaging/fetch-aarch64 first"
 	register_emulator
 	cross_build

@@ -15,10 +15,10 @@ install_privately() {
 @test "one command builds three packages, which install and run" {
 	need dpkg-buildpackage dh doxygen doxygen2man help2man
 	"$SOURCE/tools/debian/build" packages
-	install_privately packages/{libp2prma0,libp2prma-dev,p2prma-tools}_*.deb
+	install_privately packages/{libp2prma1,libp2prma-dev,p2prma-tools}_*.deb
 
-	build_example gcc
-	ldd put_signal | grep -E '=> (/usr)?/lib/.*libp2prma.so.0'
+	build_example
+	ldd put_signal | grep -E '=> (/usr)?/lib/.*libp2prma.so.1'
 	greets ./put_signal
 	[[ $(command -v p2prma) == /usr/bin/p2prma ]]
 	expose put_signal.c

@@ -1,5 +1,8 @@
 isolated = find_program('../tools/isolated')
 
+# For the linters. installed.bats builds it as a user would.
+static_library('unload', 'unload.c', include_directories: public_include, build_by_default: false)
+
 # Each makes builds of its own from the source tree, so one run covers every configuration of this build.
 foreach name : ['installed', 'source', 'debian', 'aarch64']
   test(

@@ -4,8 +4,9 @@
 # shellcheck source=tests/tools/common.bash
 source "$SOURCE/tests/tools/common.bash"
 
-# Nothing of the build that runs these tests may reach the user's.
-unset CC CFLAGS LDFLAGS LD_LIBRARY_PATH PKG_CONFIG_PATH MESON_EXE_WRAPPER
+# Nothing of the build that runs these tests may reach the user's, but for the compiler.
+export CC=${CC:-cc}
+unset CFLAGS LDFLAGS LD_LIBRARY_PATH PKG_CONFIG_PATH MESON_EXE_WRAPPER
 
 setup()
 {
@@ -49,11 +50,10 @@ use_prefix()
 	export PKG_CONFIG_PATH=$libdir/pkgconfig LD_LIBRARY_PATH=$libdir
 }
 
-# build_example COMPILER [PKG_CONFIG_OPTION]
 build_example()
 {
 	local flags
 
-	read -ra flags < <(pkg-config --cflags --libs "${@:2}" p2prma)
-	"$1" -Wall -Wextra -Werror put_signal.c -o put_signal "${flags[@]}"
+	read -ra flags < <(pkg-config --cflags --libs p2prma)
+	"$CC" -Wall -Wextra -Werror put_signal.c -o put_signal "${flags[@]}"
 }
