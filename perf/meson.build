@@ -9,6 +9,7 @@ perf_deps = [p2prma_dep, jansson_dep, threads_dep, cc.find_library('m'), cuda_de
 perf_sources = files(
   '../tools/command/handle.c',
   '../tools/command/size.c',
+  '../tools/command/stream.c',
   'adapters/p2prma_adapter.c',
   'tool/mailbox.c',
   'tool/main.c',

@@ -11,6 +11,7 @@ p2prma_command = executable(
     'command/output.c',
     'command/progress.c',
     'command/size.c',
+    'command/stream.c',
     'command/transfer.c',
   ),
   c_args: strict_warnings,

@@ -136,12 +136,13 @@ static void run_client(const struct settings *settings, const p2prma_handle *ser
 
 static void run_server(int announcements, bool for_people)
 {
-	char text[P2PRMA_HANDLE_TEXT_SIZE];
+	char text[P2PRMA_HANDLE_TEXT_SIZE + 1];
 	p2prma_handle handle;
 
 	mailbox_open(&handle);
 	must(p2prma_handle_format(&handle, text, sizeof(text)));
-	if (dprintf(announcements, "%s\n", text) < 0)
+	memcpy(text + strlen(text), "\n", sizeof("\n"));
+	if (!write_all(announcements, text, strlen(text)))
 		err(EXIT_FAILURE, "can't write the handle");
 	if (for_people)
 		warnx("waiting for one client: run p2prma-perf --connect with that handle");
@@ -195,6 +196,7 @@ int main(int argc, char **argv)
 {
 	static struct settings settings;
 
+	prepare_standard_streams();
 	parse_command_line(argc, argv, &settings);
 	if (settings.serve) {
 		run_server(STDOUT_FILENO, isatty(STDOUT_FILENO));

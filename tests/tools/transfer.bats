@@ -38,11 +38,12 @@ has_temporary() {
 	compgen -G 'out/.p2prma-*' >/dev/null
 }
 
-# The owner is stopped, so the get has begun and can't finish. Its process id is $getter.
+# start_stalled_get [ENV_OPTION]: the owner is stopped, so the get has begun and can't finish. It is $getter.
 start_stalled_get() {
-	expose data
+	[[ $owner ]] || expose data
 	suspend_owner
-	p2prma get handle out/copy 3>&- &
+	# A background job would ignore SIGINT and SIGQUIT.
+	env --default-signal "$@" p2prma get handle out/copy 3>&- &
 	getter=$!
 	eventually has_temporary
 }
@@ -105,11 +106,90 @@ start_stalled_get() {
 	umount out
 }
 
-@test "an interrupted get leaves nothing" {
-	start_stalled_get
-	kill -TERM "$getter"
-	wait "$getter" || ending=$?
-	[[ $ending == 143 && $(ls -A out) == "" ]]
+@test "a get that any signal ends leaves nothing" {
+	ulimit -c 0
+	for name in HUP INT QUIT ABRT USR1 PIPE ALRM TERM XCPU IO SYS RTMIN+3; do
+		start_stalled_get
+		kill -s "$name" "$getter"
+		wait "$getter" || ending=$?
+		[[ $ending == $((128 + $(kill -l "$name"))) && $(ls -A out) == "" ]]
+	done
+}
+
+@test "a get goes on after a signal that is harmless or ignored" {
+	start_stalled_get --ignore-signal=HUP
+	for name in HUP WINCH CHLD URG CONT; do
+		kill -s "$name" "$getter"
+	done
+	kill -CONT "$owner"
+	wait "$getter"
+	cmp data out/copy
+}
+
+@test "get creates what dangling links lead to, and keeps them" {
+	expose data
+	mkdir far
+	ln -s ../far/second out/first
+	ln -s "$PWD/far/third" far/second
+	ln -s copy far/third
+	p2prma get handle out/first
+	cmp data far/copy
+	[[ -L out/first && -L far/second && -L far/third && $(ls -A out) == first ]]
+	ln -s absent/copy out/lost
+	ln -s loop out/loop
+	expect 1 "out/absent/copy: No such file" p2prma get handle out/lost
+	expect 1 "Too many levels" p2prma get handle out/loop
+	[[ -L out/lost && -L out/loop ]]
+}
+
+@test "get writes to the open file that /dev/fd names, even one that was deleted" {
+	expose data
+	seq 600000 >out/open
+	exec 8<>out/open
+	p2prma get handle /dev/fd/8
+	cmp data /dev/fd/8
+	rm out/open
+	p2prma get --length 2 handle /dev/fd/8
+	[[ $(cat /dev/fd/8) == 1 && $(ls -A out) == "" ]]
+}
+
+@test "get, put and the handle wait on non-blocking pipes" {
+	need python3
+	expose_zeros "$size"
+	"$SOURCE/tests/tools/non-blocking" in p2prma put handle <data
+	cmp data target
+	"$SOURCE/tests/tools/non-blocking" out p2prma get handle >out/copy
+	cmp data out/copy
+	"$SOURCE/tests/tools/non-blocking" in p2prma get - out/other <handle
+	cmp data out/other
+	"$SOURCE/tests/tools/non-blocking" out p2prma inspect handle >out/text
+	p2prma inspect handle | cmp out/text
+}
+
+@test "with standard streams closed, messages reach no file, and data for them is a failure" {
+	: >empty
+	expect 1 "" bash -c 'p2prma expose --writable empty >&- 2>&-'
+	expect 1 "" bash -c 'p2prma expose --writable empty >/dev/full 2>&-'
+	[[ ! -s empty ]]
+	expose --writable data
+	P2PRMA_LOG=debug p2prma get handle out/copy <&- >&- 2>&-
+	cmp data out/copy
+	expect 1 "standard output: Bad file descriptor" bash -c 'p2prma get handle >&-'
+	expect 1 "standard input: Bad file descriptor" bash -c 'p2prma put handle <&-'
+}
+
+@test "a writable file gets its room at once, so a disk that fills can't fail a put" {
+	mount -t tmpfs -o size=5M tmpfs out
+	truncate -s 6M out/large
+	expect 1 "6291456 bytes of out/large: No space left" timeout 30 p2prma expose --writable out/large
+	[[ $(stat -c %b out/large) == 0 ]]
+	truncate -s "$size" out/target
+	expose --writable out/target
+	expect 1 "No space left" cp data out/filler
+	p2prma put handle data
+	stop_owner TERM
+	cmp data out/target
+	umount out
 }
 
 @test "a get whose owner dies leaves nothing" {

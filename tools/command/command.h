@@ -4,7 +4,7 @@
 #define COMMAND_H
 
 #include <p2prma.h>
-#include <stdbool.h>
+#include <sys/types.h>
 
 enum { EXIT_USAGE = 2 };
 
@@ -27,6 +27,12 @@ void run_put(const struct request *request);
 int check(int status);
 bool is_standard_stream(const char *name);
 p2prma_handle handle_from(const char *argument);
+
+/* Call it first. */
+void prepare_standard_streams(void);
+/* These wait even if the descriptor is non-blocking. They leave a failure's cause in errno. */
+[[nodiscard]] ssize_t read_some(int fd, void *bytes, size_t length);
+[[nodiscard]] bool write_all(int fd, const char *bytes, size_t length);
 
 /* Returns where to write. A regular file appears under its name only at output_commit(). */
 int output_open(const char *name);

@@ -2,13 +2,44 @@
 /* expose: a mapped file as a region. The library serves it while this thread waits for a signal. */
 #include "command.h"
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
+
+static char *fault_message;
+
+/* The mapping gives no other sign. Peers then learn that the owner has gone. */
+static void report_fault(int)
+{
+	[[maybe_unused]] ssize_t written = write(STDERR_FILENO, fault_message, strlen(fault_message));
+
+	_exit(EXIT_FAILURE);
+}
+
+/* A store to a mapped hole has no way to fail, so the disk's blocks are taken now. */
+static void fill_holes(int fd, const char *name, const struct stat *status)
+{
+	const off_t holes = status->st_size - status->st_blocks * S_BLKSIZE;
+	struct statvfs disk;
+
+	if (!status->st_size || (holes <= 0 && lseek(fd, 0, SEEK_HOLE) == status->st_size))
+		return;
+	/* A reservation that fails halfway may keep what it took. A disk with no size has no limit. */
+	if (fstatvfs(fd, &disk) == 0 && disk.f_blocks && holes > 0 && (size_t)holes / disk.f_frsize > disk.f_bavail)
+		errno = ENOSPC;
+	else
+		errno = posix_fallocate(fd, 0, status->st_size);
+	if (errno)
+		err(EXIT_FAILURE, "can't reserve room for peers to write all %jd bytes of %s",
+		    (intmax_t)status->st_size, name);
+}
 
 /* An empty file can't be mapped, and gives NULL. */
 static void *map_file(const char *name, bool writable, size_t *length)
@@ -22,6 +53,8 @@ static void *map_file(const char *name, bool writable, size_t *length)
 		err(EXIT_FAILURE, "%s", name);
 	if (!S_ISREG(status.st_mode))
 		errx(EXIT_FAILURE, "%s is not a regular file", name);
+	if (writable)
+		fill_holes(fd, name, &status);
 	*length = status.st_size;
 	if (*length)
 		data = mmap(NULL, *length, writable ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED, fd, 0);
@@ -44,6 +77,11 @@ void run_expose(const struct request *request)
 	int ending;
 	void *data = map_file(request->file, request->writable, &length);
 
+	if (asprintf(&fault_message,
+		     "%s: can't serve %s any longer: it was truncated, or its disk is full or failing\n",
+		     program_invocation_short_name, request->file) < 0)
+		err(EXIT_FAILURE, "malloc");
+	signal(SIGBUS, report_fault);
 	sigemptyset(&endings);
 	sigaddset(&endings, SIGINT);
 	sigaddset(&endings, SIGTERM);

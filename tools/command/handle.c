@@ -24,7 +24,7 @@ static p2prma_handle read_handle(int fd, const char *name)
 	size_t length = 0;
 	ssize_t count;
 
-	while (length < MAX_TEXT && (count = read(fd, text + length, MAX_TEXT - length)) != 0) {
+	while (length < MAX_TEXT && (count = read_some(fd, text + length, MAX_TEXT - length)) != 0) {
 		if (count < 0)
 			err(EXIT_FAILURE, "%s", name);
 		length += count;

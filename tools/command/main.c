@@ -187,6 +187,7 @@ int main(int argc, char **argv)
 	const struct argp argp = {.options = options, .parser = parse_option, .args_doc = usage, .doc = help};
 	struct parser parser = {.request.timeout_seconds = DEFAULT_TIMEOUT_SECONDS};
 
+	prepare_standard_streams();
 	argp_program_version_hook = print_version;
 	argp_err_exit_status = EXIT_USAGE;
 	if (argp_parse(&argp, argc, argv, 0, NULL, &parser))

@@ -28,30 +28,74 @@ static void discard_and_die(int number)
 	raise(number);
 }
 
-static void discard_at_any_end(void)
+static bool is_fatal(int number)
 {
-	static const int endings[] = {SIGHUP, SIGINT, SIGTERM};
+	static const int harmless[] = {SIGCHLD, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
+	struct sigaction action;
 
-	atexit(discard);
-	for (size_t i = 0; i < sizeof(endings) / sizeof(*endings); i++)
-		if (signal(endings[i], discard_and_die) == SIG_IGN)
-			signal(endings[i], SIG_IGN); /* as under nohup */
+	for (size_t i = 0; i < sizeof(harmless) / sizeof(*harmless); i++)
+		if (number == harmless[i])
+			return false;
+	/* One may be ignored, as under nohup. */
+	return sigaction(number, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
 }
 
-/* Beside the target, since a rename can't cross file systems. */
-static int open_temporary(mode_t mode)
+/* The length of the target's folder, with its slash. */
+static int folder_length(void)
 {
 	const char *slash = strrchr(target, '/');
 
-	snprintf(temporary, sizeof(temporary), "%.*s.p2prma-XXXXXX", slash ? (int)(slash + 1 - target) : 0, target);
-	discard_at_any_end();
+	return slash ? (int)(slash + 1 - target) : 0;
+}
 
+/* Beside the target, since a rename can't cross file systems. It takes the owner of the old file, if there is one. */
+static int open_temporary(mode_t mode, const struct stat *old)
+{
+	sigset_t all, before;
+
+	snprintf(temporary, sizeof(temporary), "%.*s.p2prma-XXXXXX", folder_length(), target);
+	atexit(discard);
+	for (int number = 1; number < NSIG; number++)
+		if (is_fatal(number))
+			signal(number, discard_and_die);
+
+	sigfillset(&all);
+	sigprocmask(SIG_BLOCK, &all, &before);
 	int fd = mkostemp(temporary, O_CLOEXEC);
-
 	has_temporary = fd >= 0;
+	sigprocmask(SIG_SETMASK, &before, nullptr);
+
+	/* Only root may keep another user as the owner. What the old group might do is not for a new one. */
+	if (fd >= 0 && old && fchown(fd, old->st_uid, old->st_gid) < 0 && fchown(fd, -1, old->st_gid) < 0)
+		mode &= ~S_IRWXG | (mode & S_IRWXO) << 3;
 	if (fd < 0 || fchmod(fd, mode) < 0)
-		err(EXIT_FAILURE, "can't create %s", target);
+		err(EXIT_FAILURE, "can't create a file beside %s", target);
 	return fd;
+}
+
+/*
+ * Sets the target to where the name's links end, though there may be nothing there yet. Returns false for a link such
+ * as /dev/fd/3, which stands for an open file and not for a name.
+ */
+static bool find_target(const char *name)
+{
+	constexpr int LINKS_MAX = 40;
+	struct stat status, proc = {};
+	char link[PATH_MAX];
+	ssize_t length;
+
+	snprintf(target, sizeof(target), "%s", name);
+	stat("/proc/self", &proc);
+	for (int links = 0; (length = readlink(target, link, sizeof(link))) > 0; links++) {
+		const size_t kept = link[0] == '/' ? 0 : folder_length();
+
+		if (lstat(target, &status) == 0 && status.st_dev == proc.st_dev)
+			return false;
+		if (links == LINKS_MAX || kept + length >= sizeof(target))
+			errx(EXIT_FAILURE, "%s: its links lead too far", name);
+		*(char *)mempcpy(target + kept, link, length) = '\0';
+	}
+	return true;
 }
 
 static bool is_standard_output(const struct stat *status)
@@ -74,21 +118,22 @@ int output_open(const char *name)
 		mode_t mask = umask(0);
 
 		umask(mask);
-		snprintf(target, sizeof(target), "%s", name);
-		return open_temporary(DEFFILEMODE & ~mask);
+		find_target(name);
+		return open_temporary(DEFFILEMODE & ~mask, nullptr);
 	}
 	if (is_standard_output(&status)) /* /dev/stdout, perhaps appending to a file */
 		return STDOUT_FILENO;
 
-	/* A device or FIFO is written in place. For a file, this shows that I may replace it. */
-	int fd = open(name, O_WRONLY | O_CLOEXEC);
+	/* Anything but a named file is written in place. For that, opening it shows that it may be replaced. */
+	const bool in_place = !S_ISREG(status.st_mode) || !find_target(name);
+	int fd = open(name, O_WRONLY | O_CLOEXEC | (in_place ? O_TRUNC : 0));
 
-	if (fd < 0 || (S_ISREG(status.st_mode) && !realpath(name, target)))
+	if (fd < 0)
 		err(EXIT_FAILURE, "%s", name);
-	if (!S_ISREG(status.st_mode))
+	if (in_place)
 		return fd;
 	close(fd);
-	return open_temporary(status.st_mode & ACCESSPERMS);
+	return open_temporary(status.st_mode & ACCESSPERMS, &status);
 }
 
 void output_commit(int fd, const char *name)

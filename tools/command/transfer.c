@@ -71,7 +71,7 @@ static const char *name_or(const char *file, const char *stream)
 	return is_standard_stream(file) ? stream : file;
 }
 
-static void fail_on_file(const char *verb, const char *name)
+[[noreturn]] static void fail_on_file(const char *verb, const char *name)
 {
 	int cause = errno;
 
@@ -79,23 +79,12 @@ static void fail_on_file(const char *verb, const char *name)
 	errx(EXIT_FAILURE, "can't %s %s: %s", verb, name, strerror(cause));
 }
 
-static void write_all(int fd, const char *name, const char *bytes, size_t length)
-{
-	for (size_t done = 0; done < length;) {
-		ssize_t count = write(fd, bytes + done, length - done);
-
-		if (count < 0)
-			fail_on_file("write", name);
-		done += count;
-	}
-}
-
 static size_t read_up_to(int fd, const char *name, char *bytes, size_t length)
 {
 	size_t done = 0;
 
 	while (done < length) {
-		ssize_t count = read(fd, bytes + done, length - done);
+		ssize_t count = read_some(fd, bytes + done, length - done);
 
 		if (count < 0)
 			fail_on_file("read", name);
@@ -129,7 +118,8 @@ void run_get(const struct request *request)
 		wait_for_chunk(&transfer);
 		if (done + length < transfer.length)
 			post_get(&transfer, done + length);
-		write_all(fd, name_or(request->file, "standard output"), buffer_for(&transfer, done), length);
+		if (!write_all(fd, buffer_for(&transfer, done), length))
+			fail_on_file("write", name_or(request->file, "standard output"));
 		done += length;
 		progress_update(done);
 	} while (done < transfer.length);
