@@ -17,6 +17,9 @@ struct slicing {
 	size_t offset;
 };
 
+[[gnu::weak]] void AnnotateBenignRaceSized(const char *file, int line, const volatile void *start, size_t length,
+					   const char *reason);
+
 void target_create(p2prma_context *context, struct target *target)
 {
 	if (target->memory == ALLOCATED) {
@@ -32,6 +35,9 @@ void target_create(p2prma_context *context, struct target *target)
 	}
 	target->data = p2prma_region_data(target->region);
 	check_ok(p2prma_region_export(target->region, &target->handle));
+	if (AnnotateBenignRaceSized)
+		AnnotateBenignRaceSized(__FILE__, __LINE__, target->data, target->length,
+					"ordered through another process, which ThreadSanitizer can't see");
 }
 
 static void create(struct peer *self, void *target)
