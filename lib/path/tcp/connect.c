@@ -67,14 +67,6 @@ static struct tcp_channel *channel_open(struct host *host, int fd)
 	return tcp;
 }
 
-/* Loopback has no congestion to find, and pacing, as by BBR, costs it a fifth of its bandwidth. */
-static void tune_for(int fd, const struct address *peer)
-{
-	struct address loopback = address_loopback(address_is_v4(peer));
-	if (!memcmp(peer, &loopback, sizeof(loopback)))
-		setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof("reno"));
-}
-
 static int tcp_connect(struct path *path, const struct contact *contact, unsigned way, struct source *source,
 		       struct counters *counters, struct channel **channel)
 {
@@ -91,7 +83,6 @@ static int tcp_connect(struct path *path, const struct contact *contact, unsigne
 	struct tcp_channel *tcp = channel_open(path->host, fd);
 	if (!tcp)
 		return fault(ENOMEM, "out of memory");
-	tune_for(fd, &address);
 	tcp->owner = contact->identity;
 	tcp->channel.source = source;
 	tcp->channel.counters = counters;
@@ -121,10 +112,6 @@ static int tcp_establish(struct channel *channel)
 
 static void tcp_admit(struct path *path, int fd)
 {
-	union socket_address caller = {0};
-	getpeername(fd, &caller.any, &(socklen_t){sizeof(caller)});
-	struct address address = address_from_socket(&caller.any);
-	tune_for(fd, &address);
 	struct tcp_channel *tcp = channel_open(path->host, fd);
 	if (!tcp)
 		return;
