@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -11,9 +12,53 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool *owned;
 static size_t capacity;
+static unsigned occupiers;
+static bool placeholder[STDERR_FILENO + 1];
 
-int descriptor_own(int fd)
+/* Reading or writing an O_PATH descriptor fails just as if it were still closed. */
+void stdio_occupy()
 {
+	int saved = errno;
+	pthread_mutex_lock(&lock);
+	occupiers++;
+	for (int standard = 0; standard <= STDERR_FILENO; standard++) {
+		int fd = fcntl(standard, F_GETFD) < 0 ? open("/", O_PATH | O_CLOEXEC) : -1;
+		if (fd > STDERR_FILENO)
+			close(fd);
+		else if (fd >= 0)
+			placeholder[fd] = true;
+	}
+	pthread_mutex_unlock(&lock);
+	errno = saved;
+}
+
+static void close_placeholders()
+{
+	for (int fd = 0; fd <= STDERR_FILENO; fd++) {
+		/* The program may have put a file of its own there meanwhile. */
+		if (placeholder[fd] && fcntl(fd, F_GETFL) == O_PATH)
+			close(fd);
+		placeholder[fd] = false;
+	}
+}
+
+void stdio_vacate(char *)
+{
+	int saved = errno;
+	pthread_mutex_lock(&lock);
+	if (!--occupiers)
+		close_placeholders();
+	pthread_mutex_unlock(&lock);
+	errno = saved;
+}
+
+int descriptor_note(int fd)
+{
+	if (fd >= 0 && fd <= STDERR_FILENO) { /* Another thread closed it during the call. */
+		int low = fd;
+		fd = fcntl(low, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+		close(low);
+	}
 	if (fd < 0)
 		return fd;
 	pthread_mutex_lock(&lock);
@@ -53,15 +98,15 @@ bool descriptors_to_spare(unsigned count)
 {
 	if (!count)
 		return true;
-	int fd = eventfd(0, EFD_CLOEXEC);
+	int fd = descriptor_own(eventfd(0, EFD_CLOEXEC));
 	if (fd < 0)
 		return false;
 	bool enough = descriptors_to_spare(count - 1);
-	close(fd);
+	descriptor_close(fd);
 	return enough;
 }
 
-void descriptors_before_fork(void)
+void descriptors_before_fork()
 {
 	pthread_mutex_lock(&lock);
 }
@@ -73,14 +118,18 @@ void descriptors_after_fork(bool in_child)
 			close((int)fd);
 		owned[fd] = false;
 	}
+	if (in_child) {
+		occupiers = 0;
+		close_placeholders();
+	}
 	pthread_mutex_unlock(&lock);
 }
 
-__attribute__((destructor)) static void descriptors_forget(void)
+[[gnu::destructor]] static void descriptors_forget()
 {
 	pthread_mutex_lock(&lock);
 	free(owned);
-	owned = NULL;
+	owned = nullptr;
 	capacity = 0;
 	pthread_mutex_unlock(&lock);
 }
