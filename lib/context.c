@@ -3,20 +3,21 @@
 #include "context.h"
 
 #include "origin/queue.h"
+#include "path/network.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/single_threaded.h>
-#include <uuid.h>
+#include <unistd.h>
 
 static const struct path_ops *const all_paths[PATH_COUNT] = {&shm_ops, &verbs_ops, &tcp_ops};
 
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, p2prma_context) contexts;
 
-static void before_fork(void)
+static void before_fork()
 {
 	p2prma_context *context;
 	pthread_mutex_lock(&contexts_lock);
@@ -53,17 +54,17 @@ static void after_fork(bool in_child)
 	pthread_mutex_unlock(&contexts_lock);
 }
 
-static void after_fork_in_parent(void)
+static void after_fork_in_parent()
 {
 	after_fork(false);
 }
 
-static void after_fork_in_child(void)
+static void after_fork_in_child()
 {
 	after_fork(true);
 }
 
-static void watch_forks(void)
+static void watch_forks()
 {
 	pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
@@ -83,12 +84,11 @@ static int open_path(p2prma_context *context, enum path_id id)
 	}
 	int status = all_paths[id]->open(host, &host->paths[id]);
 	if (!status) {
-		host->contact.paths |= 1U << id;
 		host->pinning = all_paths[id]->pin_open ? host->paths[id] : host->pinning;
 		return 0;
 	}
 	snprintf(context->unavailable[id], sizeof(*context->unavailable), "%s", last_cause());
-	if (status == -EMFILE || status == -ENFILE || status == -ENOMEM || status == -EADDRINUSE)
+	if (is_shortage(status) || status == -EADDRINUSE)
 		return status;
 	bool expected = (status == -ENODEV && !host->options.paths_chosen) || host->options.paths == 1U << id;
 	host_log(host, expected ? LOG_INFO : LOG_WARN, "%s is unavailable: %s", path_names[id], last_cause());
@@ -99,44 +99,29 @@ static int open_paths(p2prma_context *context)
 {
 	char reasons[ERROR_TEXT_SIZE] = "";
 	struct text text = {reasons, sizeof(reasons), 0};
+	bool any = false;
 	for (enum path_id id = 0; id < PATH_COUNT; id++) {
 		int status = open_path(context, id);
 		if (status)
 			return status;
+		any = any || context->host.paths[id];
 		if (context->host.options.paths >> id & 1)
 			text_add(&text, "; %s: %s", path_names[id], context->unavailable[id]);
 	}
-	return context->host.contact.paths ? 0 : fault(ENODEV, "no path is available%s", reasons);
-}
-
-static void fill_in_contact(struct host *host)
-{
-	struct contact *contact = &host->contact;
-	const struct local_address *picked[CONTACT_ADDRESSES];
-	if (!host->paths[PATH_TCP] && !host->paths[PATH_VERBS])
-		return;
-	contact->address_count = (uint8_t)addresses_pick(&host->addresses, picked, CONTACT_ADDRESSES);
-	for (unsigned i = 0; i < contact->address_count; i++) {
-		contact->addresses[i] = picked[i]->address;
-		contact->rdma_addresses |= picked[i]->rdma << i;
-	}
-	if (!contact->address_count)
-		contact->addresses[contact->address_count++] = address_loopback(true);
-	contact->bound = host->options.interface[0] != '\0';
-	contact->tcp_port = host->paths[PATH_TCP] ? (uint16_t)host->paths[PATH_TCP]->port : 0;
-	contact->verbs_port = host->paths[PATH_VERBS] ? (uint16_t)host->paths[PATH_VERBS]->port : 0;
+	return any ? 0 : fault(ENODEV, "no path is available%s", reasons);
 }
 
 static int assemble(p2prma_context *context, const char *options)
 {
 	struct host *host = &context->host;
-	struct identity *identity = &host->contact.identity;
-	int status = options_read(options, &host->options) ?: addresses_list(host->options.interface, &host->addresses);
+	struct identity *identity = &host->identity;
+	int status = options_read(options, &host->options) ?: network_open(host);
 	if (status)
 		return status;
-	uuid_generate_random(identity->uuid);
-	if (getrandom(identity->secret, sizeof(identity->secret), 0) != sizeof(identity->secret))
+	if (TEMP_FAILURE_RETRY(getrandom(identity, sizeof(*identity), 0)) != sizeof(*identity))
 		return system_fault("draw random bytes");
+	identity->uuid[6] = (identity->uuid[6] & 0x0f) | 0x40; /* RFC 9562's version 4, and its variant. */
+	identity->uuid[8] = (identity->uuid[8] & 0x3f) | 0x80;
 	host->adopt = adopt;
 	host->disown = session_disown;
 	origin_open(&context->origin, host);
@@ -145,14 +130,13 @@ static int assemble(p2prma_context *context, const char *options)
 		return status;
 	struct store *store = &context->owner.store;
 	host->store_fd = store->shareable ? store->fd : -1;
-	status = open_paths(context);
+	status = open_paths(context) ?: network_start(host);
 	if (status)
 		return status;
-	fill_in_contact(host);
 	/* Free now. Once there is a second thread it takes milliseconds, and is left to the first connection. */
 	if (__libc_single_threaded)
 		hazards_enable();
-	return loop_start(&host->loop, &store->header->polling, store->shareable ? &store->header->life : NULL);
+	return loop_start(&host->loop, &store->header->polling, store->shareable ? &store->header->life : nullptr);
 }
 
 static void dismantle(p2prma_context *context)
@@ -165,8 +149,8 @@ static void dismantle(p2prma_context *context)
 			all_paths[id]->close(host->paths[id]);
 	if (context->owner.host)
 		owner_close(&context->owner);
+	network_close(host);
 	loop_close(&host->loop);
-	free(host->addresses.list);
 	free(context);
 }
 
@@ -176,11 +160,11 @@ int p2prma_context_open(const char *options, p2prma_context **opened)
 	if (!opened)
 		return fail(EINVAL, "the place for the context is NULL");
 	pthread_once(&once, watch_forks);
-	p2prma_context *context = aligned_alloc(_Alignof(p2prma_context), sizeof(*context));
+	p2prma_context *context = aligned_alloc(alignof(p2prma_context), sizeof(*context));
 	if (!context)
 		return fail(ENOMEM, "out of memory");
-	*context = (p2prma_context){.host.loop = {.epoll_fd = -1, .timer_fd = -1}};
-	int status = surface(assemble(context, options));
+	*context = (p2prma_context){.host.loop = {.epoll_fd = -1, .timer_fd = -1}, .host.network.netlink_fd = -1};
+	int status = surface(above_stdio(assemble(context, options)));
 	if (status) {
 		dismantle(context);
 		return status;
@@ -205,7 +189,7 @@ int p2prma_context_close(p2prma_context *context)
 {
 	if (!context || context->host.inherited)
 		return 0;
-	struct failure first = {0};
+	struct failure first = {};
 	while (!LIST_EMPTY(&context->origin.queues))
 		keep_first(&first, p2prma_queue_close(LIST_FIRST(&context->origin.queues)));
 	origin_close(&context->origin);
@@ -225,7 +209,7 @@ int p2prma_progress(p2prma_context *context)
 	return status;
 }
 
-const char *p2prma_version(void)
+const char *p2prma_version()
 {
 	return P2PRMA_VERSION;
 }
@@ -256,7 +240,7 @@ int p2prma_context_describe(p2prma_context *context, char *bytes, size_t size)
 	int status = check_call(context && (bytes || !size), &context->host);
 	if (status)
 		return status;
-	const struct host *host = &context->host;
+	struct host *host = &context->host;
 	struct text text = {bytes, size, 0};
 	for (enum path_id id = 0; id < PATH_COUNT; id++) {
 		text_add(&text, "%s: %s", path_names[id], host->paths[id] ? "available: " : "unavailable: ");
@@ -264,16 +248,9 @@ int p2prma_context_describe(p2prma_context *context, char *bytes, size_t size)
 			all_paths[id]->describe(host->paths[id], &text);
 		text_add(&text, "%s\n", context->unavailable[id]);
 	}
-	for (size_t i = 0; i < host->addresses.count; i++) {
-		const struct local_address *local = &host->addresses.list[i];
-		char address[INET6_ADDRSTRLEN];
-		bool in_handles = memmem(host->contact.addresses, host->contact.address_count * sizeof(struct address),
-					 &local->address, sizeof(struct address));
-		text_add(&text, "interface: %s %s%s%s\n", local->interface, address_format(&local->address, address),
-			 local->rdma ? ", RDMA" : "", in_handles ? ", in handles" : "");
-	}
+	network_describe(host, &text);
 	text_add(&text, "CUDA: %s\n", gpu_support);
-	describe_limits(&text);
+	above_stdio(describe_limits(&text));
 	text_add(&text, "timeout: %u s\n", host->options.timeout);
 	return (int)text.length;
 }
@@ -283,7 +260,7 @@ int p2prma_context_counters(p2prma_context *context, p2prma_counter *counters, s
 	int status = check_call(context && (counters || !max), &context->host);
 	if (status)
 		return status;
-	struct counters sum = {0};
+	struct counters sum = {};
 	p2prma_queue *queue;
 	pthread_mutex_lock(&context->origin.lock);
 	counters_merge(&sum, &context->origin.closed_queues);

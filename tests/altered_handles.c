@@ -3,10 +3,7 @@
 #include "base/handle.h"
 #include "harness.h"
 
-#define XXH_INLINE_ALL
-#include <endian.h>
 #include <stdio.h>
-#include <xxhash.h>
 
 static struct handle fields_of(const struct target *target)
 {
@@ -90,26 +87,39 @@ Standalone(altered_handles, the_owner_enforces_them_for_short_signals_and_fetch_
 	check_ok(p2prma_context_close(context));
 }
 
-Standalone(altered_handles, a_newer_version_is_named_as_such)
+Standalone(altered_handles, another_version_is_named_as_such)
 {
 	require_isolation();
 	struct target mine = {.memory = REGISTERED};
 	p2prma_context *context = context_open(NULL);
-	char text[P2PRMA_HANDLE_TEXT_SIZE] = "p2prma-";
+	char text[P2PRMA_HANDLE_TEXT_SIZE], words[32];
+	p2prma_handle parsed;
 	p2prma_remote *remote;
 
 	target_create(context, &mine);
-	struct handle fields = fields_of(&mine);
-	fields.version++;
-	fields.checksum = htole32((uint32_t)XXH3_64bits(&fields, offsetof(struct handle, checksum)));
-	memcpy(&mine.handle, &fields, sizeof(fields));
-	check_error(p2prma_remote_import(context, &mine.handle, &remote), EPROTONOSUPPORT);
-	check_contains(p2prma_last_error(), "version");
-	check_error(p2prma_handle_describe(&mine.handle, NULL, 0), EPROTONOSUPPORT);
-	for (size_t i = 0; i < sizeof(mine.handle); i++)
-		snprintf(text + strlen(text), 3, "%02x", mine.handle.bytes[i]);
-	check_error(p2prma_handle_parse(text, &mine.handle), EPROTONOSUPPORT);
+	for (int version = HANDLE_VERSION - 1; version <= HANDLE_VERSION + 1; version += 2) {
+		mine.handle.bytes[offsetof(struct handle, version)] = version;
+		mine.handle.bytes[offsetof(struct handle, checksum)]++; /* Each has its own. */
+		check_error(p2prma_remote_import(context, &mine.handle, &remote), EPROTONOSUPPORT);
+		snprintf(words, sizeof(words), "has format version %d,", version);
+		check_contains(p2prma_last_error(), words);
+		check_error(p2prma_handle_describe(&mine.handle, NULL, 0), EPROTONOSUPPORT);
+		check_ok(p2prma_handle_format(&mine.handle, text, sizeof(text)));
+		check_error(p2prma_handle_parse(text, &parsed), EPROTONOSUPPORT);
+	}
 	check_ok(p2prma_context_close(context));
+}
+
+Standalone(altered_handles, addresses_are_not_read_past_their_room)
+{
+	require_isolation();
+	struct handle fields = {.key = 1, .contact.addresses = {.count = 15, .ipv6 = 0xffe}};
+	p2prma_handle handle;
+	char text[2048];
+
+	handle_encode(&fields, &handle);
+	check(p2prma_handle_describe(&handle, text, sizeof(text)) > 0);
+	check(!strcmp(strstr(text, "address:"), "address: 0.0.0.0\naddress: ::\naddress: ::\n"));
 }
 
 Standalone(altered_handles, a_description_does_not_depend_on_the_secrets)

@@ -1,16 +1,22 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* IP addresses: this host's, and the few that a handle carries. */
+/* IP addresses, subnets, and the packed set of addresses that a handle carries. */
 #pragma once
 
 #include "base/common.h"
 
 #include <arpa/inet.h>
-#include <net/if.h>
 #include <netinet/in.h>
 
 /* An IPv4 address is held in its IPv6-mapped form. */
 struct address {
 	unsigned char bytes[16];
+};
+
+constexpr unsigned ADDRESS_BITS = 8 * sizeof(struct address);
+
+struct subnet {
+	struct address address;
+	unsigned bits; /* Of the mapped form. */
 };
 
 union socket_address {
@@ -20,29 +26,45 @@ union socket_address {
 	struct sockaddr_storage storage;
 };
 
-struct local_address {
-	struct address address;
-	char interface[IF_NAMESIZE];
-	bool offered; /* Peers may be told of it. */
-	bool routed;  /* Its interface has the default route, so other hosts are likely to reach it. */
-	bool rdma;    /* It belongs to the context's RDMA device. */
-};
-
-struct local_addresses {
-	struct local_address *list;
-	size_t count;
-};
-
 bool address_is_v4(const struct address *address);
-struct address address_loopback(bool v4);
 struct address address_from_socket(const struct sockaddr *socket_address);
 socklen_t address_to_socket(const struct address *address, unsigned port, union socket_address *socket_address);
-unsigned socket_address_port(const struct sockaddr *socket_address);
+[[nodiscard]] bool address_parse(const char *text, struct address *address);
 const char *address_format(const struct address *address, char text[INET6_ADDRSTRLEN]);
 
-/* Lists the addresses of the interfaces that are up. If `interface` is not empty, only its own are offered. */
-int addresses_list(const char *interface, struct local_addresses *addresses);
-const struct local_address *addresses_find(const struct local_addresses *addresses, const struct address *address);
+/* How many leading bits are the same; 0 for different families. */
+unsigned address_common_bits(const struct address *one, const struct address *other);
 
-/* Picks up to `most` offered addresses, those most likely to be reachable first, and returns how many. */
-size_t addresses_pick(const struct local_addresses *addresses, const struct local_address **picked, size_t most);
+static inline bool address_equals(const struct address *one, const struct address *other)
+{
+	return !memcmp(one, other, sizeof(*one));
+}
+
+static inline bool subnet_has(const struct subnet *subnet, const struct address *address)
+{
+	return address_is_v4(&subnet->address) == address_is_v4(address) &&
+	       address_common_bits(&subnet->address, address) >= subnet->bits;
+}
+
+constexpr unsigned ADDRESS_SET_MAX = 11;
+
+/* Eleven IPv4 addresses, or seven and one IPv6, or three and two. The most promising come first. */
+struct address_set {
+	uint16_t generation; /* Counts the owner's changes, and wraps. */
+	uint16_t count : 4;
+	uint16_t ipv6 : 12; /* A bit for each address that takes 16 bytes rather than 4. */
+	uint16_t rdma;	    /* A bit for each address of an RDMA device. */
+	unsigned char bytes[4 * ADDRESS_SET_MAX];
+};
+
+/* The index of the address, which may have been there already; or -1 if there is no room. */
+int address_set_add(struct address_set *set, const struct address *address);
+/* False past the last. The set may be a peer's, and malformed. */
+[[nodiscard]] bool address_set_get(const struct address_set *set, unsigned index, struct address *address);
+/* The address's index, or -1. */
+int address_set_find(const struct address_set *set, const struct address *address);
+
+static inline bool address_set_is_newer(const struct address_set *set, const struct address_set *than)
+{
+	return (int16_t)(set->generation - than->generation) > 0;
+}

@@ -5,19 +5,26 @@
 
 #include <inttypes.h>
 #include <strings.h>
-#include <uuid.h>
-#define XXH_INLINE_ALL
-#include <xxhash.h>
 
 #define TEXT_PREFIX "p2prma-"
-#define PREFIX_LENGTH (sizeof(TEXT_PREFIX) - 1)
-#define DIGIT_COUNT (2 * sizeof(p2prma_handle))
+static constexpr size_t PREFIX_LENGTH = sizeof(TEXT_PREFIX) - 1;
+static constexpr size_t DIGIT_COUNT = 2 * sizeof(p2prma_handle);
 
-static const char hex_digits[] = "0123456789abcdef";
-
-static uint32_t checksum(const struct handle *fields)
+/* Sums the products of pairs of words, as UMAC's NH does. It leaves out the version: see handle_decode. */
+static always_inline_ uint32_t checksum(const struct handle *fields)
 {
-	return (uint32_t)XXH3_64bits(fields, offsetof(struct handle, checksum));
+	constexpr uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+	uint64_t words[sizeof(*fields) / sizeof(uint64_t)], sum = 0;
+	memcpy(words, fields, sizeof(words));
+	words[0] &= ~((uint64_t)UINT8_MAX << 8 * offsetof(struct handle, version));
+	words[array_length(words) - 1] &= UINT32_MAX;
+#pragma GCC unroll 8
+	for (size_t i = 0; i < array_length(words); i += 2) {
+		unsigned __int128 product = words[i] + (i + 1) * golden_ratio;
+		product *= words[i + 1] + (i + 2) * golden_ratio;
+		sum += (uint64_t)product ^ (uint64_t)(product >> 64);
+	}
+	return (uint32_t)(sum ^ sum >> 32);
 }
 
 void handle_encode(struct handle *fields, p2prma_handle *handle)
@@ -35,16 +42,37 @@ int handle_decode(const p2prma_handle *handle, struct handle *fields)
 	memcpy(fields, handle, sizeof(*fields));
 	if (fields->magic != HANDLE_MAGIC)
 		return fail(EBADMSG, "these bytes are not a p2prma handle, or its start is damaged");
-	if (fields->checksum != checksum(fields))
+	/* Other versions have other checksums. So with this version's, another number can only be damage. */
+	bool intact = fields->checksum == checksum(fields);
+	if (intact != (fields->version == HANDLE_VERSION))
 		return fail(EBADMSG, "the handle is damaged: its checksum is wrong; have the owner send it again");
-	if (fields->version != HANDLE_VERSION)
+	if (!intact)
 		return fail(EPROTONOSUPPORT,
 			    "the handle has format version %u, and this library reads version %u; "
 			    "use the same release of p2prma on both sides",
 			    fields->version, HANDLE_VERSION);
-	if (!fields->key || fields->contact.address_count > CONTACT_ADDRESSES)
+	if (!fields->key)
 		return fail(EBADMSG, "the handle is damaged: it has values that no owner writes");
 	return 0;
+}
+
+static char *hex_format(char *text, const unsigned char *bytes, size_t count)
+{
+	static constexpr char digits[] = "0123456789abcdef";
+	for (size_t i = 0; i < count; i++) {
+		*text++ = digits[bytes[i] >> 4];
+		*text++ = digits[bytes[i] & 15];
+	}
+	*text = '\0';
+	return text;
+}
+
+char *uuid_format(const struct identity *identity, char text[UUID_TEXT_SIZE])
+{
+	text = hex_format(text, identity->uuid, 4);
+	for (size_t at = 4; at <= 10; at += 2)
+		text = hex_format(stpcpy(text, "-"), identity->uuid + at, at < 10 ? 2 : 6);
+	return text;
 }
 
 int p2prma_handle_format(const p2prma_handle *handle, char *text, size_t size)
@@ -53,12 +81,7 @@ int p2prma_handle_format(const p2prma_handle *handle, char *text, size_t size)
 		return fail(EINVAL, "the handle or the room for its text is NULL");
 	if (size <= PREFIX_LENGTH + DIGIT_COUNT)
 		return fail(EINVAL, "%zu bytes are too few for a handle's text; give it P2PRMA_HANDLE_TEXT_SIZE", size);
-	text = stpcpy(text, TEXT_PREFIX);
-	for (size_t i = 0; i < sizeof(handle->bytes); i++) {
-		*text++ = hex_digits[handle->bytes[i] >> 4];
-		*text++ = hex_digits[handle->bytes[i] & 15];
-	}
-	*text = '\0';
+	hex_format(stpcpy(text, TEXT_PREFIX), handle->bytes, sizeof(handle->bytes));
 	return 0;
 }
 
@@ -108,7 +131,7 @@ int p2prma_handle_parse(const char *text, p2prma_handle *handle)
 	if (strncasecmp(text, TEXT_PREFIX, PREFIX_LENGTH) != 0)
 		return fail(EBADMSG, "the text is not a whole handle: one starts with " TEXT_PREFIX ", unquoted");
 	const char *digits = text + PREFIX_LENGTH;
-	p2prma_handle parsed = {{0}};
+	p2prma_handle parsed = {};
 	for (size_t i = 0; i < DIGIT_COUNT; i++) {
 		int value = digit_value(digits[i]);
 		if (value < 0)
@@ -137,7 +160,7 @@ int p2prma_handle_describe(const p2prma_handle *handle, char *text, size_t size)
 	const struct contact *contact = &fields.contact;
 	char name[INET6_ADDRSTRLEN];
 	struct text out = {text, size, 0};
-	uuid_unparse_lower(contact->identity.uuid, name);
+	uuid_format(&contact->identity, name);
 	text_add(&out, "version: %u\nowner: %s\nlength: %" PRIu64 "\nrights: %s\n", fields.version, name, fields.length,
 		 rights[fields.flags & RIGHTS_MASK]);
 	const char *memory =
@@ -148,9 +171,10 @@ int p2prma_handle_describe(const p2prma_handle *handle, char *text, size_t size)
 		if (contact->paths >> path & 1)
 			text_add(&out, " %s", path_names[path]);
 	text_add(&out, "\n");
-	for (unsigned i = 0; i < contact->address_count; i++)
-		text_add(&out, "address: %s%s\n", address_format(&contact->addresses[i], name),
-			 contact->rdma_addresses >> i & 1 ? " (RDMA)" : "");
+	struct address address;
+	for (unsigned i = 0; address_set_get(&contact->addresses, i, &address); i++)
+		text_add(&out, "address: %s%s\n", address_format(&address, name),
+			 contact->addresses.rdma >> i & 1 ? " (RDMA)" : "");
 	if (contact->verbs_port)
 		text_add(&out, "verbs port: %u\n", contact->verbs_port);
 	if (contact->tcp_port)

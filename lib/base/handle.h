@@ -4,29 +4,27 @@
 
 #include "base/address.h"
 
-#define HANDLE_MAGIC 0x3270 /* "p2" */
-#define HANDLE_VERSION 1
-#define CONTACT_ADDRESSES 3
-#define RIGHTS_MASK (P2PRMA_READ | P2PRMA_WRITE)
+constexpr uint16_t HANDLE_MAGIC = 0x3270; /* "p2" */
+constexpr uint8_t HANDLE_VERSION = 2;
+constexpr unsigned RIGHTS_MASK = P2PRMA_READ | P2PRMA_WRITE;
+constexpr size_t UUID_TEXT_SIZE = 37;
 
+/* What makes an owner one peer, whatever addresses its handles have. */
 struct identity {
 	unsigned char uuid[16];
 	unsigned char secret[16]; /* Proves to the owner that a caller holds one of its handles. */
 };
 
-/* How to reach an owner: the same in all its handles. */
+/* How to reach an owner. Only the addresses ever change. */
 struct contact {
 	struct identity identity;
-	struct address addresses[CONTACT_ADDRESSES];
 	uint16_t tcp_port, verbs_port;
-	uint8_t paths; /* A bit for each path_id. */
-	uint8_t address_count;
-	uint8_t rdma_addresses; /* A bit for each address that verbs listens on. */
-	uint8_t bound;		/* It listens on its addresses alone, and not on loopback. */
+	uint16_t paths; /* A bit for each path_id. */
+	struct address_set addresses;
 };
 
 /* Beside the rights, in a handle's flags. */
-enum {
+enum : uint8_t {
 	HANDLE_SHARED = 4,     /* Some of its pages are in the owner's memfd. */
 	HANDLE_ALLOCATED = 8,  /* All of them are, from p2prma_region_alloc. */
 	HANDLE_PINNED = 16,    /* `rkey` and `address` are good for RDMA. */
@@ -43,8 +41,8 @@ static inline p2prma_memory_kind handle_kind(unsigned flags)
  * Slots and remotes keep the rights to GPU memory in higher bits. So every quick way, which has to test the rights
  * anyhow, turns it down at no further cost.
  */
-#define GPU_RIGHTS_SHIFT 8
-#define ANY_RIGHTS_MASK (RIGHTS_MASK | RIGHTS_MASK << GPU_RIGHTS_SHIFT)
+constexpr unsigned GPU_RIGHTS_SHIFT = 8;
+constexpr unsigned ANY_RIGHTS_MASK = RIGHTS_MASK | RIGHTS_MASK << GPU_RIGHTS_SHIFT;
 
 static inline unsigned rights_hide(unsigned flags)
 {
@@ -56,7 +54,7 @@ static inline unsigned rights_reveal(unsigned flags)
 	return flags | (flags >> GPU_RIGHTS_SHIFT & RIGHTS_MASK);
 }
 
-/* Every version keeps the magic, the version and the checksum where they are. */
+/* Every version keeps the magic and the version where they are. */
 struct handle {
 	uint16_t magic;
 	uint8_t version;
@@ -67,13 +65,16 @@ struct handle {
 	uint64_t address; /* The iova if pinned; always the first byte's offset in its page. */
 	struct contact contact;
 	uint32_t rkey;
-	uint32_t checksum; /* The low half of XXH3-64 of all before it. */
+	uint32_t checksum;
 };
 
-_Static_assert(sizeof(struct handle) == sizeof(p2prma_handle), "no padding, so no uninitialised bytes");
+static_assert(sizeof(struct handle) == sizeof(p2prma_handle), "no padding, so no uninitialised bytes");
 
 /* Fills in the magic, version and checksum. */
 void handle_encode(struct handle *fields, p2prma_handle *handle);
 
 /* Fails as a public call. */
-int handle_decode(const p2prma_handle *handle, struct handle *fields);
+[[nodiscard]] int handle_decode(const p2prma_handle *handle, struct handle *fields);
+
+/* Returns the end of the text. */
+char *uuid_format(const struct identity *identity, char text[UUID_TEXT_SIZE]);

@@ -5,6 +5,7 @@ sources += files(
   'descriptor.c',
   'error.c',
   'handle.c',
+  'interfaces.c',
   'lock.c',
   'loop.c',
   'options.c',

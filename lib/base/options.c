@@ -7,7 +7,7 @@
 #include <strings.h>
 
 #define SPACES " \t\r\n\v\f"
-#define WORDS_MAX 4096
+static constexpr int WORDS_MAX = 4096;
 
 const char *const path_names[PATH_COUNT] = {"shm", "verbs", "tcp"};
 
@@ -19,8 +19,10 @@ struct span {
 
 struct setting {
 	const char *name, *variable;
-	int (*parse)(const struct setting *setting, struct span value, struct options *options);
-	size_t field;
+	/* Takes the value or, for a list, each item. Without it, the value is a number. */
+	int (*parse)(struct span value, struct options *options);
+	bool is_list;
+	size_t field, size; /* What a new value replaces. */
 	unsigned least, most;
 };
 
@@ -45,37 +47,128 @@ static struct span span_trim(const char *start, const char *end)
 	return (struct span){start, (int)(end - start)};
 }
 
-static int parse_paths(const struct setting *setting, struct span value, struct options *options)
+/* Leaves in `span` what comes before the first `separator`, and gives what follows it. False if there is none. */
+static bool span_split(struct span *span, char separator, struct span *rest)
 {
-	(void)setting;
-	options->paths = 0;
-	options->paths_chosen = true;
-	for (const char *at = value.bytes, *end = at + value.length; at <= end;) {
-		const char *comma = memchr(at, ',', (size_t)(end - at)) ?: end;
-		struct span name = span_trim(at, comma);
-		int path = span_find(name, path_names, PATH_COUNT);
-		if (path < 0)
-			return fault(EINVAL, "there is no path \"%.*s\"; choose from shm, verbs and tcp", name.length,
-				     name.bytes);
-		options->paths |= 1U << path;
-		at = comma + 1;
+	const char *end = span->bytes + span->length, *at = memchr(span->bytes, separator, (size_t)span->length);
+	if (at) {
+		*span = span_trim(span->bytes, at);
+		*rest = span_trim(at + 1, end);
 	}
-	return 0;
+	return at;
 }
 
-static int parse_interface(const struct setting *setting, struct span value, struct options *options)
+static bool span_to_address(struct span span, struct address *address)
 {
-	(void)setting;
-	if (!value.length || value.length >= IF_NAMESIZE)
-		return fault(EINVAL, "\"%.*s\" is not an interface's name", value.length, value.bytes);
-	snprintf(options->interface, sizeof(options->interface), "%.*s", value.length, value.bytes);
+	char text[INET6_ADDRSTRLEN];
+	return snprintf(text, sizeof(text), "%.*s", span.length, span.bytes) < (int)sizeof(text) &&
+	       address_parse(text, address);
+}
+
+static int parse_number(struct span value, unsigned least, unsigned most, unsigned *parsed)
+{
+	char *end;
+	unsigned long number = strtoul(value.bytes, &end, 10);
+	if (!value.length || !isdigit((unsigned char)*value.bytes) || end != value.bytes + value.length ||
+	    number < least || number > most)
+		return fault(EINVAL, "\"%.*s\" is not a whole number from %u to %u", value.length, value.bytes, least,
+			     most);
+	*parsed = (unsigned)number;
 	return 0;
 }
 
-static int parse_log(const struct setting *setting, struct span value, struct options *options)
+static int parse_range(struct span value, unsigned most, struct range *range)
+{
+	struct span first = value, last = value;
+	span_split(&first, '-', &last);
+	if (parse_number(first, 0, most, &range->first) || parse_number(last, range->first, most, &range->last))
+		return fault(EINVAL, "\"%.*s\" is neither a number up to %u nor a rising range like 10-15",
+			     value.length, value.bytes, most);
+	return 0;
+}
+
+static int parse_path(struct span name, struct options *options)
+{
+	int path = span_find(name, path_names, PATH_COUNT);
+	if (path < 0)
+		return fault(EINVAL, "there is no path \"%.*s\"; choose from shm, verbs and tcp", name.length,
+			     name.bytes);
+	options->paths |= 1U << path;
+	options->paths_chosen = true;
+	return 0;
+}
+
+static int parse_interface(struct span item, struct options *options)
+{
+	struct interface_choice choice = {};
+	struct span name = item, prefix;
+	bool has_prefix = span_split(&name, '/', &prefix);
+	if (span_to_address(name, &choice.subnet.address)) {
+		unsigned most = address_is_v4(&choice.subnet.address) ? 32 : ADDRESS_BITS, bits = most;
+		if (has_prefix && parse_number(prefix, 0, most, &bits))
+			return fault(EINVAL, "in the subnet \"%.*s\", %s", item.length, item.bytes, last_cause());
+		choice.subnet.bits = ADDRESS_BITS - most + bits;
+	} else if (has_prefix || !name.length ||
+		   snprintf(choice.name, IF_NAMESIZE, "%.*s", name.length, name.bytes) >= IF_NAMESIZE) {
+		return fault(EINVAL, "\"%.*s\" is neither an interface's name nor a subnet like 10.4.0.0/24",
+			     item.length, item.bytes);
+	}
+	if (options->interface_count == array_length(options->interfaces))
+		return fault(EINVAL, "the list is longer than %u; name a subnet instead", options->interface_count);
+	options->interfaces[options->interface_count++] = choice;
+	return 0;
+}
+
+static int parse_ports(struct span value, struct options *options)
+{
+	int status = parse_range(value, UINT16_MAX, &options->ports);
+	if (!status && !options->ports.first && options->ports.last)
+		return fault(EINVAL, "the range \"%.*s\" has port 0, which means any", value.length, value.bytes);
+	return status;
+}
+
+/* ADDRESS, ADDRESS:PORT, [ADDRESS] or [ADDRESS]:PORT. */
+static int parse_advertised(struct span item, struct options *options)
+{
+	struct span host = item, before = item, port;
+	struct address address;
+	bool has_port = false, well_formed = true;
+	if (span_split(&before, '[', &host)) {
+		struct span after = {};
+		well_formed = !before.length && span_split(&host, ']', &after);
+		has_port = well_formed && span_split(&after, ':', &port);
+		well_formed &= !after.length;
+	} else if (!span_to_address(item, &address)) {
+		has_port = span_split(&host, ':', &port);
+	}
+	if (!well_formed || !span_to_address(host, &address) || span_is(host, "0.0.0.0") || span_is(host, "::"))
+		return fault(EINVAL, "\"%.*s\" is not a host's IP address, like 10.1.0.1 or [2001:db8::1]:7000",
+			     item.length, item.bytes);
+	unsigned number = 0;
+	if (has_port && parse_number(port, 1, UINT16_MAX, &number))
+		return fault(EINVAL, "the port %s", last_cause());
+	if (options->advertised.count && number != options->advertised_port)
+		return fault(EINVAL, "\"%.*s\" needs the same port as the address before it", item.length, item.bytes);
+	options->advertised_port = number;
+	if (address_set_add(&options->advertised, &address) < 0)
+		return fault(EINVAL, "a handle has no room left for \"%.*s\"", item.length, item.bytes);
+	return 0;
+}
+
+static int parse_cpus(struct span item, struct options *options)
+{
+	struct range cpus;
+	if (parse_range(item, CPU_SETSIZE - 1, &cpus))
+		return -EINVAL;
+	for (unsigned cpu = cpus.first; cpu <= cpus.last; cpu++)
+		CPU_SET(cpu, &options->service_cpus);
+	options->has_service_cpus = true;
+	return 0;
+}
+
+static int parse_log(struct span value, struct options *options)
 {
 	static const char *const levels[] = {"off", "warn", "info", "debug"};
-	(void)setting;
 	int level = span_find(value, levels, array_length(levels));
 	if (level < 0)
 		return fault(EINVAL, "there is no level \"%.*s\"; choose from off, warn, info and debug", value.length,
@@ -84,34 +177,32 @@ static int parse_log(const struct setting *setting, struct span value, struct op
 	return 0;
 }
 
-static int parse_number(const struct setting *setting, struct span value, struct options *options)
-{
-	char *end;
-	unsigned long number = strtoul(value.bytes, &end, 10);
-	if (!value.length || !isdigit((unsigned char)*value.bytes) || end != value.bytes + value.length ||
-	    number < setting->least || number > setting->most)
-		return fault(EINVAL, "\"%.*s\" is not a whole number from %u to %u", value.length, value.bytes,
-			     setting->least, setting->most);
-	*(unsigned *)((char *)options + setting->field) = (unsigned)number;
-	return 0;
-}
-
-#define NUMBER(field, variable, least, most)                                                                           \
-	{                                                                                                              \
-#field, variable, parse_number, offsetof(struct options, field), least, most                           \
-	}
+#define FIELD(name) .field = offsetof(struct options, name), .size = sizeof((struct options){}.name)
 
 static const struct setting settings[] = {
-	{.name = "paths", .variable = "P2PRMA_PATHS", .parse = parse_paths},
-	{.name = "interface", .variable = "P2PRMA_INTERFACE", .parse = parse_interface},
-	{.name = "log", .variable = "P2PRMA_LOG", .parse = parse_log},
-	NUMBER(port, "P2PRMA_PORT", 0, 65535),
-	NUMBER(timeout, "P2PRMA_TIMEOUT", 1, 86400),
-	NUMBER(verbs_depth, "P2PRMA_VERBS_DEPTH", 8, 4096),
-	NUMBER(verbs_inline, "P2PRMA_VERBS_INLINE", 0, 1024),
-	NUMBER(verbs_message, "P2PRMA_VERBS_MESSAGE", 4096, 1U << 30),
-	NUMBER(verbs_reads, "P2PRMA_VERBS_READS", 1, 255),
+	{"paths", "P2PRMA_PATHS", parse_path, .is_list = true, FIELD(paths)},
+	{"interface", "P2PRMA_INTERFACE", parse_interface, .is_list = true, FIELD(interface_count)},
+	{"port", "P2PRMA_PORT", parse_ports, FIELD(ports)},
+	{"advertise", "P2PRMA_ADVERTISE", parse_advertised, .is_list = true, FIELD(advertised)},
+	{"service_cpus", "P2PRMA_SERVICE_CPUS", parse_cpus, .is_list = true, FIELD(service_cpus)},
+	{"log", "P2PRMA_LOG", parse_log, FIELD(log)},
+	{"timeout", "P2PRMA_TIMEOUT", FIELD(timeout), 1, 86400},
+	{"verbs_depth", "P2PRMA_VERBS_DEPTH", FIELD(verbs_depth), 8, 4096},
+	{"verbs_inline", "P2PRMA_VERBS_INLINE", FIELD(verbs_inline), 0, 1024},
+	{"verbs_message", "P2PRMA_VERBS_MESSAGE", FIELD(verbs_message), 4096, 1U << 30},
+	{"verbs_reads", "P2PRMA_VERBS_READS", FIELD(verbs_reads), 1, 255},
 };
+
+static int apply(const struct setting *setting, struct span value, struct options *options)
+{
+	void *field = memset((char *)options + setting->field, 0, setting->size);
+	if (!setting->parse)
+		return parse_number(value, setting->least, setting->most, field);
+	for (struct span rest; setting->is_list && span_split(&value, ',', &rest); value = rest)
+		if (setting->parse(value, options))
+			return -EINVAL;
+	return setting->parse(value, options);
+}
 
 static int apply_word(struct span name, struct span value, bool has_value, struct options *options)
 {
@@ -120,11 +211,11 @@ static int apply_word(struct span name, struct span value, bool has_value, struc
 			continue;
 		if (!has_value)
 			return fault(EINVAL, "option %s needs a value, as in %s=VALUE", setting->name, setting->name);
-		if (setting->parse(setting, value, options))
+		if (apply(setting, value, options))
 			return fault(EINVAL, "option %s: %s", setting->name, last_cause());
 		return 0;
 	}
-	char names[160];
+	char names[200];
 	struct text known = {names, sizeof(names), 0};
 	for (size_t i = 0; i < array_length(settings); i++)
 		text_add(&known, "%s%s", i ? ", " : "", settings[i].name);
@@ -178,7 +269,7 @@ int options_read(const char *words, struct options *options)
 	for (const struct setting *setting = settings; setting < settings + array_length(settings); setting++) {
 		const char *text = secure_getenv(setting->variable) ?: "";
 		struct span value = span_trim(text, text + strnlen(text, WORDS_MAX));
-		if (value.length && setting->parse(setting, value, options))
+		if (value.length && apply(setting, value, options))
 			return fault(EINVAL, "%s: %s", setting->variable, last_cause());
 	}
 	return words ? apply_words(words, options) : 0;

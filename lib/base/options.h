@@ -2,23 +2,39 @@
 /* A context's settings, from the environment and from the caller. */
 #pragma once
 
+#include "base/address.h"
 #include "base/error.h"
 
 #include <net/if.h>
+#include <sched.h>
 
 /* In order of preference. */
 enum path_id { PATH_SHM, PATH_VERBS, PATH_TCP, PATH_COUNT };
 extern const char *const path_names[PATH_COUNT];
 
+struct interface_choice {
+	char name[IF_NAMESIZE]; /* Or empty, for the subnet. */
+	struct subnet subnet;
+};
+
+struct range {
+	unsigned first, last;
+};
+
 struct options {
 	unsigned paths;	   /* A bit for each path_id. */
 	bool paths_chosen; /* By the user, who should then hear of one that is unavailable. */
-	char interface[IF_NAMESIZE];
-	unsigned port;
+	struct interface_choice interfaces[16];
+	unsigned interface_count;
+	struct range ports; /* 0 for any. */
+	struct address_set advertised;
+	unsigned advertised_port; /* Or 0. */
+	cpu_set_t service_cpus;
+	bool has_service_cpus;
 	unsigned timeout; /* Seconds. */
 	enum log_level log;
 	unsigned verbs_depth, verbs_inline, verbs_message, verbs_reads;
 };
 
-/* Defaults, then the environment, then `words`, which may be NULL. */
-int options_read(const char *words, struct options *options);
+/* Defaults, then the environment, then `words`, which may be null. */
+[[nodiscard]] int options_read(const char *words, struct options *options);

@@ -1,97 +1,153 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 #include "origin/dial.h"
 
+#include "base/descriptor.h"
+#include "path/network.h"
+
 /* For a host to answer, while other addresses are waiting their turn. */
-#define FIRST_PATIENCE SECOND
+static constexpr uint64_t FIRST_PATIENCE = SECOND;
+/* An owner hangs up on a wrong secret, but also on a caller that was stopped or crowded out before its hello. */
+static constexpr unsigned REDIALS = 3;
+
+static uint64_t ways_of(enum path_id path)
+{
+	return (((uint64_t)1 << ADDRESS_SET_MAX) - 1) << path * ADDRESS_SET_MAX;
+}
+
+static struct contact newest_contact(const struct peer *peer)
+{
+	pthread_mutex_lock(&peer->origin->lock);
+	struct contact contact = peer->contact;
+	pthread_mutex_unlock(&peer->origin->lock);
+	return contact;
+}
 
 void dial_start(struct dial *dial, const struct peer *peer)
 {
-	const struct host *host = peer->origin->host;
-	*dial = (struct dial){.patience = FIRST_PATIENCE, .deadline = clock_now() + host->options.timeout * SECOND};
-	for (int path = 0; path < PATH_COUNT; path++)
-		if (host->paths[path] && peer->contact.paths >> path & 1)
-			dial->untried |= ((1U << CONTACT_ADDRESSES) - 1) << path * CONTACT_ADDRESSES;
+	struct host *host = peer->origin->host;
+	*dial = (struct dial){
+		.contact = newest_contact(peer),
+		.attempts = dial->attempts,
+		.patience = FIRST_PATIENCE,
+		.deadline = deadline_after(host->options.timeout * SECOND),
+	};
+	uint64_t on_link = 0;
+	struct address address;
+	struct subnet subnet;
+	for (unsigned i = 0; address_set_get(&dial->contact.addresses, i, &address); i++)
+		on_link |= (network_nearest(host, &address, false, &subnet) && subnet_has(&subnet, &address)) << i;
+	for (enum path_id path = 0; path < PATH_COUNT; path++) {
+		if (host->paths[path] && dial->contact.paths >> path & 1)
+			dial->untried |= ways_of(path);
+		dial->near |= on_link << path * ADDRESS_SET_MAX;
+	}
+}
+
+static void hang_up(struct dial *dial)
+{
+	if (dial->channel)
+		dial->channel->ops->disconnect(dial->channel);
+	dial->channel = nullptr;
 }
 
 /* Ends the attempt, for the reason in last_cause(). */
-static void give_up_way(struct dial *dial, const struct peer *peer, bool for_good)
+static void give_up_way(struct dial *dial, const struct peer *peer, int status)
 {
-	enum path_id path = dial->way / CONTACT_ADDRESSES;
-	char address[INET6_ADDRSTRLEN] = "";
-	if (path != PATH_SHM)
-		address_format(&peer->contact.addresses[dial->way % CONTACT_ADDRESSES], address);
-	cause_set("%s%s%s: %s", path_names[path], *address ? " to " : "", address, last_cause());
+	enum path_id path = dial->way / ADDRESS_SET_MAX;
+	struct address address;
+	char name[INET6_ADDRSTRLEN] = "";
+	if (path != PATH_SHM && address_set_get(&dial->contact.addresses, dial->way % ADDRESS_SET_MAX, &address))
+		address_format(&address, name);
+	cause_set("%s%s%s: %s", path_names[path], *name ? " to " : "", name, last_cause());
 	host_log(peer->origin->host, LOG_INFO, PEER_NAME ": passed over %s", peer_name(peer), last_cause());
 	struct text story = {dial->story, sizeof(dial->story), strlen(dial->story)};
-	if (for_good || dial->patience == FIRST_PATIENCE)
+	if (status != -ETIMEDOUT || dial->patience == FIRST_PATIENCE)
 		text_add(&story, "%s%s", story.length ? "; " : "", last_cause());
-	dial->verbs_failed |= path == PATH_VERBS;
-	if (!for_good)
-		dial->slow |= 1U << dial->way;
-	if (dial->channel)
-		dial->channel->ops->disconnect(dial->channel);
-	dial->channel = NULL;
+	if (path != PATH_SHM || status != -ECONNREFUSED) /* An owner on another host is no failure of shm. */
+		dial->failed_paths |= 1U << path;
+	if (status == -ETIMEDOUT)
+		dial->slow |= (uint64_t)1 << dial->way;
+	dial->hang_ups = 0;
+	hang_up(dial);
 }
 
 static void report_choice(const struct dial *dial, const struct peer *peer)
 {
-	struct origin *origin = peer->origin;
-	enum path_id path = dial->channel->ops->id;
-	bool here = origin->host->paths[PATH_VERBS], there = peer->contact.paths >> PATH_VERBS & 1;
-	bool wanted = origin->host->options.paths >> PATH_VERBS & 1;
-	if (path != PATH_TCP || !wanted || !(here || there)) {
-		host_log(origin->host, LOG_INFO, PEER_NAME ": connected by %s", peer_name(peer), path_names[path]);
+	struct host *host = peer->origin->host;
+	enum path_id path = dial->channel->ops->id, better = dial->failed_paths >> PATH_SHM & 1 ? PATH_SHM : PATH_VERBS;
+	bool failed = dial->failed_paths >> better & 1, here = host->paths[better];
+	bool lacking = host->options.paths >> better & 1 && (here || dial->contact.paths >> better & 1);
+	if (path <= better || !(failed || lacking)) {
+		host_log(host, LOG_INFO, PEER_NAME ": connected by %s", peer_name(peer), path_names[path]);
 		return;
 	}
-	const char *lacking = here ? "the owner has no verbs path" : "this context has no verbs path";
-	host_log(origin->host, atomic_exchange(&origin->warned_of_tcp, true) ? LOG_INFO : LOG_WARN,
-		 PEER_NAME ": fell from verbs to tcp, which is slower: %s", peer_name(peer),
-		 dial->verbs_failed ? dial->story : lacking);
+	const char *lack = here ? "the owner has no verbs path" : "this context has no verbs path";
+	host_log(host, atomic_exchange(&host->warned_of_fall[better], true) ? LOG_INFO : LOG_WARN,
+		 PEER_NAME ": fell from %s to %s, which is slower: %s", peer_name(peer), path_names[better],
+		 path_names[path], failed ? dial->story : lack);
 }
 
-static int attempt(struct dial *dial, struct peer *peer, struct source *source, struct counters *counters, uint64_t now)
+static int attempt(struct dial *dial, struct host *host, struct source *source, struct counters *counters)
 {
 	if (!dial->channel) {
-		dial->way = (unsigned)__builtin_ctz(dial->untried);
-		dial->untried &= ~(1U << dial->way);
-		dial->attempt_deadline = now + dial->patience;
-		if (dial->patience > FIRST_PATIENCE) /* Every way gets one try, however short the timeout. */
-			dial->attempt_deadline = MIN(dial->attempt_deadline, dial->deadline);
-		struct path *path = peer->origin->host->paths[dial->way / CONTACT_ADDRESSES];
-		int status = path->ops->connect(path, &peer->contact, dial->way % CONTACT_ADDRESSES, source, counters,
-						&dial->channel);
+		enum path_id id = (unsigned)__builtin_ctzg(dial->untried) / ADDRESS_SET_MAX;
+		if (!dial->hang_ups)
+			dial->way =
+				(unsigned)__builtin_ctzg((dial->untried & dial->near & ways_of(id)) ?: dial->untried);
+		dial->untried &= ~((uint64_t)1 << dial->way);
+		dial->attempt_deadline = deadline_after(dial->patience);
+		dial->attempts++;
+		struct path *path = host->paths[id];
+		int status = above_stdio(path->ops->connect(path, &dial->contact, dial->way % ADDRESS_SET_MAX, source,
+							    counters, &dial->channel));
 		if (status)
 			return status;
 	}
 	return dial->channel->ops->establish(dial->channel);
 }
 
+/* Every way gets one try, however short the timeout. An owner whose host has answered may only be stopped. */
+static bool keeps_waiting(struct dial *dial, bool timed_out)
+{
+	bool overdue = deadline_passed(&dial->attempt_deadline);
+	if (timed_out)
+		return !overdue && dial->patience == FIRST_PATIENCE;
+	return !overdue || dial->channel->reached || !(dial->untried || dial->slow);
+}
+
 int dial_step(struct dial *dial, struct peer *peer, struct source *source, struct counters *counters)
 {
-	for (uint64_t now = clock_now();;) {
+	struct contact newest = newest_contact(peer);
+	if (address_set_is_newer(&newest.addresses, &dial->contact.addresses)) {
+		hang_up(dial);
+		dial_start(dial, peer);
+	}
+	for (bool timed_out = deadline_passed(&dial->deadline);;) {
 		if (!dial->channel && !dial->untried) {
-			if (!dial->slow || now >= dial->deadline)
+			if (!dial->slow || timed_out)
 				return fault(EHOSTUNREACH, "not found; it has ended, or can't be reached (%s)",
 					     *dial->story ? dial->story : "the two contexts have no path in common");
 			dial->untried = dial->slow;
 			dial->slow = 0;
 			dial->patience *= 2;
 		}
-		int status = attempt(dial, peer, source, counters, now);
+		int status = attempt(dial, peer->origin->host, source, counters);
 		if (!status) {
 			report_choice(dial, peer);
 			return 0;
 		}
 		if (status == -EAGAIN && dial->channel) {
-			/* An owner whose host has answered may only be stopped. */
-			bool hurried = !dial->channel->reached && (dial->untried || dial->slow);
-			if (now < dial->attempt_deadline || (!hurried && now < dial->deadline))
+			if (keeps_waiting(dial, timed_out))
 				return -EAGAIN;
-			cause_set("no answer in time");
-			give_up_way(dial, peer, false);
+			give_up_way(dial, peer, fault(ETIMEDOUT, "no answer in time"));
+		} else if (status == -ECONNRESET && dial->channel && dial->channel->reached &&
+			   dial->hang_ups < REDIALS) {
+			dial->hang_ups++;
+			dial->untried |= (uint64_t)1 << dial->way;
+			hang_up(dial);
 		} else if (status != -ENOENT) {
-			give_up_way(dial, peer, true);
-			if (status == -EMFILE || status == -ENFILE || status == -ENOMEM)
+			give_up_way(dial, peer, status);
+			if (is_shortage(status)) /* A slower path would outlast it. */
 				return status;
 		}
 	}

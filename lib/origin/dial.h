@@ -2,18 +2,25 @@
 /* Finds a way to a peer: each path in order of preference, each of its addresses in turn. */
 #pragma once
 
+#include "base/deadline.h"
 #include "origin/remote.h"
 
+/* A way is a path times ADDRESS_SET_MAX, plus the index of an address. */
 struct dial {
+	struct contact contact;	 /* The peer's, when this began. */
 	struct channel *channel; /* The attempt under way. */
-	unsigned way;		 /* Its path times CONTACT_ADDRESSES, plus its address. */
-	unsigned untried, slow;	 /* A bit for each way. The slow ones get another round, with more patience. */
-	uint64_t patience, attempt_deadline, deadline;
-	bool verbs_failed;
+	unsigned attempts;	 /* Changes whenever `channel` does. */
+	unsigned way, hang_ups;
+	/* A bit for each way. The near ones go first, and the slow ones get another round, with more patience. */
+	uint64_t untried, near, slow;
+	uint64_t patience;
+	struct deadline attempt_deadline, deadline;
+	unsigned failed_paths;
 	char story[ERROR_TEXT_SIZE - 128]; /* What became of each way. */
 };
 
+/* Both take the origin's lock for a moment. */
 void dial_start(struct dial *dial, const struct peer *peer);
 
-/* 0 with a connected `dial->channel`, -EAGAIN, or a fault. */
-int dial_step(struct dial *dial, struct peer *peer, struct source *source, struct counters *counters);
+/* 0 with a connected `dial->channel`, -EAGAIN, or a fault. Call it at least twice a second. */
+[[nodiscard]] int dial_step(struct dial *dial, struct peer *peer, struct source *source, struct counters *counters);

@@ -63,11 +63,11 @@ void link_dial(struct link *link)
 static bool go_on_dialing(struct link *link)
 {
 	struct dial *dial = &link->dial;
-	uint64_t attempt = dial->attempt_deadline + dial->way;
+	unsigned attempts = dial->attempts;
 	bool reached = dial->channel && dial->channel->reached;
 	int status = dial_step(dial, link->peer, &link->source, &link->queue->counters);
 	if (status == -EAGAIN)
-		return attempt != dial->attempt_deadline + dial->way || reached != dial->channel->reached;
+		return attempts != dial->attempts || reached != dial->channel->reached;
 	if (status) {
 		link_fail(link, status);
 		return true;

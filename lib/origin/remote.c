@@ -10,9 +10,9 @@
 
 #define IDLE_WINDOWS_MAX 8
 
-static int compare_contacts(const void *left, const void *right)
+static int compare_identities(const void *left, const void *right)
 {
-	return memcmp(left, right, sizeof(struct contact));
+	return memcmp(left, right, sizeof(struct identity));
 }
 
 /* Shared by all contexts, so that a queue finds nothing for another context's remote. Used under an origin's lock. */
@@ -61,7 +61,7 @@ static void give_number(uint32_t number)
 static void peer_free(struct peer *peer)
 {
 	struct origin *origin = peer->origin;
-	tdelete(peer, &origin->peers, compare_contacts);
+	tdelete(peer, &origin->peers, compare_identities);
 	give_number(peer->number);
 	free(peer);
 }
@@ -76,7 +76,7 @@ static struct peer *peer_new(struct origin *origin, const struct contact *contac
 	TAILQ_INIT(&peer->windows);
 	if (!peer->number)
 		free(peer);
-	else if (!tsearch(peer, &origin->peers, compare_contacts))
+	else if (!tsearch(peer, &origin->peers, compare_identities))
 		peer_free(peer);
 	else
 		return peer;
@@ -86,11 +86,11 @@ static struct peer *peer_new(struct origin *origin, const struct contact *contac
 static struct peer *peer_find(struct origin *origin, const struct contact *contact)
 {
 	struct peer *last = origin->recent;
-	if (last && !compare_contacts(last, contact))
+	if (last && !compare_identities(last, contact))
 		return last;
 	if (last && !last->holders)
 		peer_free(last);
-	struct peer **found = tfind(contact, &origin->peers, compare_contacts);
+	struct peer **found = tfind(contact, &origin->peers, compare_identities);
 	return origin->recent = found ? *found : peer_new(origin, contact);
 }
 
@@ -299,6 +299,8 @@ int p2prma_remote_import(p2prma_context *context, const p2prma_handle *handle, p
 	struct peer *peer = peer_find(origin, &fields.contact);
 	if (peer) {
 		peer->holders++;
+		if (unlikely(address_set_is_newer(&fields.contact.addresses, &peer->contact.addresses)))
+			peer->contact.addresses = fields.contact.addresses;
 		*remote = (p2prma_remote){
 			.head = {.lane_place = offsetof(p2prma_queue, lanes[peer_lane(peer)]), .key = fields.key},
 			.peer = peer,

@@ -9,13 +9,12 @@
 struct origin {
 	struct host *host;
 	pthread_mutex_t lock; /* For all of this, and for peers. Its holder takes no other. */
-	void *peers;	      /* A tree, by contact. */
+	void *peers;	      /* A tree, by identity. */
 	struct peer *recent;  /* Kept even when nothing refers to it, since handles come in runs. */
 
 	LIST_HEAD(, p2prma_remote) remotes;
 	LIST_HEAD(, p2prma_queue) queues;
 	struct counters closed_queues;
-	atomic_bool warned_of_tcp;
 };
 
 /* One mapped segment of a peer's store. */

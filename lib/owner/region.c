@@ -2,6 +2,7 @@
 /* Regions: register, allocate, slice, export, release, and their signals. */
 #include "base/memcheck.h"
 #include "context.h"
+#include "path/network.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -245,7 +246,7 @@ int p2prma_region_export(p2prma_region *region, p2prma_handle *handle)
 		.key = region->key,
 		.length = region->slot->length,
 		.address = target.address,
-		.contact = host->contact,
+		.contact = *network_contact(host),
 		.rkey = target.rkey,
 	};
 	handle_encode(&fields, handle);

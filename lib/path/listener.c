@@ -1,41 +1,47 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 #include "path/listener.h"
 
+#include "base/deadline.h"
 #include "base/descriptor.h"
 
 #include <poll.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 
-#define STRANGERS_MAX 128
-#define STRANGER_SECONDS_MAX 10
-#define ACCEPTS_PER_STEP 32
-#define WATCHED (EPOLLIN | EPOLLONESHOT)
+static constexpr unsigned CALLERS_MAX = 128;
+static constexpr unsigned HELLO_SECONDS_MAX = 10;
+static constexpr unsigned ACCEPTS_PER_STEP = 32;
+static constexpr uint32_t WATCHED = EPOLLIN | EPOLLONESHOT;
 
-struct listener {
-	struct path path;
-	struct source source;
+/* A connection that has not been admitted. */
+struct caller {
 	int fd;
-	void (*admit)(struct path *path, int fd);
-	TAILQ_HEAD(, stranger) strangers; /* Oldest first. */
-	unsigned stranger_count;
-	bool starved;
-};
-
-/* A connection whose hello is not all here. */
-struct stranger {
-	struct source source;
-	TAILQ_ENTRY(stranger) in_listener;
-	struct listener *listener;
-	int fd;
-	uint64_t deadline;
-	size_t received;
+	unsigned received;
+	bool watched;
+	struct deadline deadline;
 	struct hello hello;
 };
 
-unsigned stranger_seconds(const struct options *options)
+struct listener {
+	struct path path;
+	struct source source; /* Of the sockets and of the callers. */
+	int (*admit)(struct path *path, int fd);
+	pthread_mutex_t lock; /* For the sockets. */
+	int *sockets;
+	size_t socket_count;
+	bool starved; /* It accepts nobody until a shortage has passed. */
+	unsigned caller_count;
+	struct caller callers[CALLERS_MAX]; /* Oldest first. */
+};
+
+static struct listener *listener_of(struct path *path)
 {
-	return MIN(options->timeout, STRANGER_SECONDS_MAX);
+	return container_of(path, struct listener, path);
+}
+
+unsigned hello_seconds(const struct options *options)
+{
+	return MIN(options->timeout, HELLO_SECONDS_MAX);
 }
 
 int socket_open(int family)
@@ -61,141 +67,174 @@ int socket_send_hello(int fd, const struct identity *identity)
 	return sent == sizeof(hello) ? 0 : socket_fault(MIN(sent, 0));
 }
 
-static void stranger_end(struct stranger *stranger, bool admitted)
+/* For the reason in last_cause(). Too many descriptors in flight are routine while a large job connects. */
+static void starve(struct listener *listener, int status)
 {
-	struct listener *listener = stranger->listener;
-	struct host *host = listener->path.host;
-	int fd = stranger->fd;
-	loop_unwatch(&host->loop, fd);
-	loop_remove(&host->loop, &stranger->source);
-	TAILQ_REMOVE(&listener->strangers, stranger, in_listener);
-	listener->stranger_count--;
-	free(stranger);
-	if (admitted) {
-		listener->admit(&listener->path, fd);
-		return;
-	}
-	host_log(host, LOG_DEBUG, "%s: dropped a caller without this context's secret",
+	struct path *path = &listener->path;
+	bool news = status != -ETOOMANYREFS && !path->warned_of_shortage;
+	host_log(path->host, news ? LOG_WARN : LOG_DEBUG, "%s: peers have to wait: %s", path_names[path->ops->id],
+		 last_cause());
+	path->warned_of_shortage |= news;
+	listener->starved = true;
+}
+
+static void forget(struct listener *listener, struct caller *caller)
+{
+	memmove(caller, caller + 1, (size_t)(listener->callers + --listener->caller_count - caller) * sizeof(*caller));
+}
+
+static void drop(struct listener *listener, struct caller *caller)
+{
+	host_log(listener->path.host, LOG_DEBUG, "%s: dropped a caller without this context's secret",
 		 path_names[listener->path.ops->id]);
-	descriptor_close(fd);
+	loop_unwatch(&listener->path.host->loop, caller->fd);
+	descriptor_close(caller->fd);
+	forget(listener, caller);
 }
 
-static bool stranger_step(struct source *source, bool thorough)
+/* 0 once its whole hello is here and is right, -EAGAIN, or a fault. */
+static int hear(struct listener *listener, struct caller *caller)
 {
-	(void)thorough;
-	struct stranger *stranger = container_of(source, struct stranger, source);
-	struct host *host = stranger->listener->path.host;
-	ssize_t got = recv(stranger->fd, (char *)&stranger->hello + stranger->received,
-			   sizeof(stranger->hello) - stranger->received, 0);
-	stranger->received += (size_t)MAX(got, 0);
-	if (stranger->received == sizeof(stranger->hello))
-		stranger_end(stranger, hello_matches(&stranger->hello, &host->contact.identity));
-	else if (got > 0 || socket_fault(got) == -EAGAIN)
-		loop_rewatch(&host->loop, stranger->fd, WATCHED, source);
-	else
-		stranger_end(stranger, false);
-	return false;
-}
-
-static void stranger_tend(struct source *source, uint64_t now)
-{
-	struct stranger *stranger = container_of(source, struct stranger, source);
-	if (now >= stranger->deadline)
-		stranger_end(stranger, false);
-}
-
-static void drop_oldest(struct listener *listener)
-{
-	/* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it can't see that TAILQ_REMOVE changes the head. */
-	stranger_end(TAILQ_FIRST(&listener->strangers), false);
-}
-
-static void stranger_begin(struct listener *listener, int fd)
-{
-	static const struct source_handlers handlers = {.step = stranger_step, .tend = stranger_tend};
-	struct loop *loop = &listener->path.host->loop;
-	if (listener->stranger_count == STRANGERS_MAX)
-		drop_oldest(listener);
-	struct stranger *stranger = calloc(1, sizeof(*stranger));
-	if (!stranger || loop_watch(loop, fd, EPOLLONESHOT, &stranger->source)) {
-		descriptor_close(fd);
-		free(stranger);
-		return;
+	struct host *host = listener->path.host;
+	while (caller->received < sizeof(caller->hello)) {
+		ssize_t got = recv(caller->fd, (char *)&caller->hello + caller->received,
+				   sizeof(caller->hello) - caller->received, 0);
+		if (got > 0) {
+			caller->received += (unsigned)got;
+			continue;
+		}
+		if (socket_fault(got) != -EAGAIN || deadline_passed(&caller->deadline))
+			return -ECONNRESET;
+		/* If this fails, the caller is still heard twice a second. */
+		if (!caller->watched)
+			caller->watched = !loop_watch(&host->loop, caller->fd, EPOLLIN | EPOLLET, &listener->source);
+		return -EAGAIN;
 	}
-	stranger->listener = listener;
-	stranger->fd = fd;
-	stranger->deadline = clock_now() + stranger_seconds(&listener->path.host->options) * SECOND;
-	TAILQ_INSERT_TAIL(&listener->strangers, stranger, in_listener);
-	listener->stranger_count++;
-	loop_add(loop, &stranger->source, &handlers);
-	stranger_step(&stranger->source, true);
+	if (caller->watched)
+		loop_unwatch(&host->loop, caller->fd);
+	caller->watched = false;
+	return hello_matches(&caller->hello, &host->identity) ? 0 : -EACCES;
 }
 
-static bool listener_step(struct source *source, bool thorough)
+/* Returns whether the caller is still there. */
+static bool attend(struct listener *listener, struct caller *caller)
 {
-	(void)thorough;
+	int status = hear(listener, caller);
+	if (status == -EAGAIN || (!status && listener->starved))
+		return true;
+	if (status)
+		drop(listener, caller);
+	else if ((status = listener->admit(&listener->path, caller->fd)))
+		starve(listener, status);
+	else
+		forget(listener, caller);
+	return is_shortage(status);
+}
+
+/* From any of the sockets. -EAGAIN if nobody calls. */
+static int accept_one(struct listener *listener)
+{
+	int fd = -EAGAIN;
+	pthread_mutex_lock(&listener->lock);
+	for (size_t i = 0; fd == -EAGAIN && i < listener->socket_count; i++) {
+		/* accept4 would want a descriptor before it looked. */
+		struct pollfd socket = {.fd = listener->sockets[i], .events = POLLIN};
+		if (poll(&socket, 1, 0) &&
+		    (fd = descriptor_own(accept4(socket.fd, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC))) < 0)
+			fd = system_fault("accept a peer");
+	}
+	pthread_mutex_unlock(&listener->lock);
+	return fd;
+}
+
+static bool listener_step(struct source *source, bool)
+{
 	struct listener *listener = container_of(source, struct listener, source);
 	struct host *host = listener->path.host;
 	listener->starved = false;
-	for (int i = 0; i < ACCEPTS_PER_STEP; i++) {
-		int fd = descriptor_own(accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
-		if (fd >= 0) {
-			stranger_begin(listener, fd);
-			continue;
-		}
-		/* accept4 wants a descriptor before it looks whether anybody calls. */
-		if (!is_shortage(-errno) || poll(&(struct pollfd){.fd = listener->fd, .events = POLLIN}, 1, 0) == 0)
+	for (unsigned i = 0; i < listener->caller_count;)
+		i += attend(listener, &listener->callers[i]);
+	for (unsigned i = 0; i < ACCEPTS_PER_STEP && !listener->starved; i++) {
+		int fd = accept_one(listener);
+		if (fd < 0 && !is_shortage(fd))
 			break;
-		system_fault("accept a peer");
-		host_log(host, listener->path.warned_of_shortage ? LOG_DEBUG : LOG_WARN, "%s", last_cause());
-		listener->path.warned_of_shortage = true;
-		listener->starved = !listener->stranger_count;
-		if (listener->starved)
-			return false; /* The caller stays in the backlog, and would wake this thread without end. */
-		drop_oldest(listener);
+		if (listener->caller_count >= (fd < 0 ? 1 : CALLERS_MAX))
+			drop(listener, listener->callers);
+		else if (fd < 0)
+			starve(listener, fd);
+		if (fd < 0)
+			continue;
+		struct caller *caller = &listener->callers[listener->caller_count++];
+		*caller = (struct caller){.fd = fd, .deadline = deadline_after(hello_seconds(&host->options) * SECOND)};
+		attend(listener, caller);
 	}
-	loop_rewatch(&host->loop, listener->fd, WATCHED, source);
+	/* Whoever a shortage leaves in the backlog would wake this thread without end. */
+	pthread_mutex_lock(&listener->lock);
+	for (size_t i = 0; i < listener->socket_count && !listener->starved; i++)
+		loop_rewatch(&host->loop, listener->sockets[i], WATCHED, source);
+	pthread_mutex_unlock(&listener->lock);
 	return false;
 }
 
-static void listener_tend(struct source *source, uint64_t now)
+static void listener_tend(struct source *source, uint64_t)
 {
-	(void)now;
-	if (container_of(source, struct listener, source)->starved)
+	struct listener *listener = container_of(source, struct listener, source);
+	if (listener->starved || listener->caller_count)
 		listener_step(source, true);
 }
 
-int listener_open(struct path model, int fd, void (*admit)(struct path *path, int fd), struct path **opened)
+struct path *listener_open(struct host *host, const struct path_ops *ops, int (*admit)(struct path *path, int fd))
 {
 	static const struct source_handlers handlers = {.step = listener_step, .tend = listener_tend};
-	struct loop *loop = &model.host->loop;
-	struct listener *listener = malloc(sizeof(*listener));
-	if (!listener) {
+	struct listener *listener = calloc(1, sizeof(*listener));
+	if (!listener)
+		return nullptr;
+	listener->path = (struct path){.ops = ops, .host = host};
+	listener->admit = admit;
+	pthread_mutex_init(&listener->lock, nullptr);
+	loop_add(&host->loop, &listener->source, &handlers);
+	return &listener->path;
+}
+
+int listener_add(struct path *path, int fd, const struct sockaddr *name, socklen_t size)
+{
+	struct listener *listener = listener_of(path);
+	pthread_mutex_lock(&listener->lock);
+	int *grown = reallocarray(listener->sockets, listener->socket_count + 1, sizeof(*grown));
+	listener->sockets = grown ?: listener->sockets;
+	int status = !grown || bind(fd, name, size) || listen(fd, SOMAXCONN)
+			     ? system_fault("listen")
+			     : loop_watch(&path->host->loop, fd, WATCHED, &listener->source);
+	if (grown && !status)
+		grown[listener->socket_count++] = fd;
+	else
 		descriptor_close(fd);
-		return fault(ENOMEM, "out of memory");
-	}
-	*listener = (struct listener){.path = model, .fd = fd, .admit = admit};
-	TAILQ_INIT(&listener->strangers);
-	int status = listen(fd, SOMAXCONN) ? system_fault("listen") : loop_watch(loop, fd, WATCHED, &listener->source);
-	if (status) {
+	pthread_mutex_unlock(&listener->lock);
+	return status;
+}
+
+void listener_remove(struct path *path, bool (*is_unwanted)(int fd, void *argument), void *argument)
+{
+	struct listener *listener = listener_of(path);
+	pthread_mutex_lock(&listener->lock);
+	for (size_t i = listener->socket_count; i--;) {
+		int fd = listener->sockets[i];
+		if (is_unwanted && !is_unwanted(fd, argument))
+			continue;
+		loop_unwatch(&path->host->loop, fd);
 		descriptor_close(fd);
-		free(listener);
-		return status;
+		listener->sockets[i] = listener->sockets[--listener->socket_count];
 	}
-	loop_add(loop, &listener->source, &handlers);
-	*opened = &listener->path;
-	return 0;
+	pthread_mutex_unlock(&listener->lock);
 }
 
 void listener_close(struct path *path)
 {
-	struct listener *listener = container_of(path, struct listener, path);
-	for (struct stranger *stranger = TAILQ_FIRST(&listener->strangers), *next; stranger; stranger = next) {
-		next = TAILQ_NEXT(stranger, in_listener);
-		stranger_end(stranger, false);
-	}
-	loop_unwatch(&path->host->loop, listener->fd);
+	struct listener *listener = listener_of(path);
+	while (listener->caller_count)
+		drop(listener, listener->callers);
+	listener_remove(path, nullptr, nullptr);
 	loop_remove(&path->host->loop, &listener->source);
-	descriptor_close(listener->fd);
+	free(listener->sockets);
 	free(listener);
 }

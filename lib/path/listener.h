@@ -1,18 +1,23 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* A listening socket that lets in only those who know the context's secret, at a bounded cost for the rest. */
+/* Listening sockets that let in only those who know the context's secret, at a bounded cost for the rest. */
 #pragma once
 
 #include "path/path.h"
 
 /*
- * Opens a path like `model` that is no more than a listener. Takes over `fd`, which is bound, even if it fails.
- * `admit` takes over each connection whose hello was right.
+ * Opens a path that is no more than a listener, or gives null if out of memory. `admit` gets each connection whose
+ * hello was right. It takes the descriptor over and gives 0, or gives a shortage and is called again later.
  */
-int listener_open(struct path model, int fd, void (*admit)(struct path *path, int fd), struct path **opened);
+struct path *listener_open(struct host *host, const struct path_ops *ops, int (*admit)(struct path *path, int fd));
 void listener_close(struct path *path);
 
+/* Any thread may call these. Adding binds the socket and takes it over, even if it fails. With no `is_unwanted`, all
+ * are removed. */
+[[nodiscard]] int listener_add(struct path *path, int fd, const struct sockaddr *name, socklen_t size);
+void listener_remove(struct path *path, bool (*is_unwanted)(int fd, void *argument), void *argument);
+
 /* How long a caller may take over its hello. */
-unsigned stranger_seconds(const struct options *options);
+unsigned hello_seconds(const struct options *options);
 
 /* A non-blocking stream socket, or a fault. */
 int socket_open(int family);

@@ -1,5 +1,6 @@
 sources += files(
   'listener.c',
+  'network.c',
   'path.c',
   'shm/connect.c',
   'shm/stream.c',

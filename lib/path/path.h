@@ -7,6 +7,7 @@
 #pragma once
 
 #include "base/counters.h"
+#include "base/interfaces.h"
 #include "base/loop.h"
 #include "base/wire.h"
 
@@ -15,16 +16,36 @@
 struct channel;
 struct pin;
 
+/* The contact as it was at some time. Exports read it with no lock, so it lasts as long as the context. */
+struct edition {
+	struct contact contact;
+	struct edition *older;
+};
+
+/* What network.c knows of the host's addresses. */
+struct network {
+	struct edition *_Atomic newest;
+	atomic_uint exports; /* In this half second, roughly, and only as many as matter. */
+	atomic_bool exporting_steadily;
+	pthread_mutex_t lock; /* For `addresses`. Its holder takes no other. */
+	struct local_addresses addresses;
+	pthread_mutex_t survey_lock; /* For the rest, and for replacing `newest` and `addresses`. */
+	atomic_bool survey_due;
+	int netlink_fd;
+	struct source source;
+};
+
 /* What a context gives its paths. */
 struct host {
 	struct loop loop;
 	struct options options;
-	struct local_addresses addresses;
-	struct contact contact;
-	struct path *paths[PATH_COUNT]; /* NULL where unavailable. */
-	struct path *pinning;		/* The one that has pins, if any. */
-	int store_fd;			/* -1 if peers may not map it. */
-	bool inherited;			/* This is a forked child, in which the context is inert. */
+	struct identity identity;
+	struct network network;
+	atomic_bool warned_of_fall[PATH_COUNT]; /* From that path to a slower one. */
+	struct path *paths[PATH_COUNT];		/* NULL where unavailable. */
+	struct path *pinning;			/* The one that has pins, if any. */
+	int store_fd;				/* -1 if peers may not map it. */
+	bool inherited;				/* This is a forked child, in which the context is inert. */
 	/* Takes an origin's new channel, and sets its source and counters. Called under the loop's lock. */
 	int (*adopt)(struct host *host, struct channel *channel);
 	/* Gives up a channel that `adopt` took. */
@@ -56,7 +77,8 @@ void path_report_refusal(struct path *path, int status);
 
 static inline bool is_shortage(int status)
 {
-	return status == -EMFILE || status == -ENFILE || status == -ENOMEM || status == -ENOBUFS;
+	return status == -EMFILE || status == -ENFILE || status == -ENOMEM || status == -ENOBUFS || status == -ENOSPC ||
+	       status == -ETOOMANYREFS;
 }
 
 /* Lets a process of the owner's user, on its host, reach into its memory. */
@@ -110,7 +132,10 @@ struct path_ops {
 	void (*close)(struct path *path);
 	void (*describe)(struct path *path, struct text *text);
 
-	/* Starts on one of the CONTACT_ADDRESSES ways to an owner. -ENOENT: there is no such way. */
+	/* Optional, on any thread: the host has these addresses now. It may set their `rdma`. */
+	int (*readdress)(struct path *path, struct local_addresses *addresses);
+
+	/* Starts on the way to an owner by the address with that index. -ENOENT: there is no such way. */
 	int (*connect)(struct path *path, const struct contact *contact, unsigned way, struct source *source,
 		       struct counters *counters, struct channel **channel);
 	/* Goes on with that: 0 when connected, -EAGAIN or a fault. */

@@ -29,10 +29,12 @@ static enum rdma_cm_event_type request(const struct contact *contact, const void
 	static struct rdma_event_channel *events;
 	struct rdma_conn_param parameters = {.private_data = bytes, .private_data_len = length, .qp_num = 0xfffff};
 	union socket_address there;
+	struct address address;
 	struct rdma_cm_id *id;
 
 	check(events = events ?: rdma_create_event_channel());
-	address_to_socket(&contact->addresses[__builtin_ctz(contact->rdma_addresses)], contact->verbs_port, &there);
+	check(address_set_get(&contact->addresses, __builtin_ctz(contact->addresses.rdma), &address));
+	address_to_socket(&address, contact->verbs_port, &there);
 	check_ok(rdma_create_id(events, &id, NULL, RDMA_PS_TCP));
 	check_ok(rdma_resolve_addr(id, NULL, &there.any, PATIENCE_MS));
 	check_eq(next_event(events), RDMA_CM_EVENT_ADDR_RESOLVED);

@@ -10,7 +10,6 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
-#include <uuid.h>
 
 #define LENGTH (64 * KIB)
 /* Silent callers get no longer than this. */
@@ -67,7 +66,7 @@ static int call_owner(const struct scene *scene)
 	struct sockaddr_in loopback = {AF_INET, htons(scene->fields.contact.tcp_port), {htonl(INADDR_LOOPBACK)}, {0}};
 	int fd = socket(on_path("shm") ? AF_UNIX : AF_INET, SOCK_STREAM, 0);
 
-	uuid_unparse_lower(scene->hello.identity.uuid, stpcpy(local.sun_path + 1, "p2prma-"));
+	uuid_format(&scene->hello.identity, stpcpy(local.sun_path + 1, "p2prma-"));
 	if (on_path("shm"))
 		check_ok(connect(fd, (struct sockaddr *)&local,
 				 offsetof(struct sockaddr_un, sun_path) + 1 + strlen(local.sun_path + 1)));
@@ -113,7 +112,7 @@ struct insider {
 static struct insider call_with_secret(const struct scene *scene)
 {
 	struct insider insider = {call_and_say(scene, &scene->hello, sizeof(scene->hello)), -1};
-	uint32_t welcome[4];
+	uint32_t welcome[1];
 	_Alignas(struct cmsghdr) char control[CMSG_SPACE(2 * sizeof(int))];
 	struct msghdr message = {.msg_iov = &(struct iovec){welcome, sizeof(welcome)},
 				 .msg_iovlen = 1,
@@ -124,8 +123,10 @@ static struct insider call_with_secret(const struct scene *scene)
 	check_eq(*welcome, WELCOME_MAGIC);
 	const struct cmsghdr *passed = CMSG_FIRSTHDR(&message);
 	check_eq(passed != NULL, on_path("shm"));
-	if (passed)
+	if (passed) {
 		memcpy(&insider.rings_fd, CMSG_DATA(passed), sizeof(int));
+		check(hear(insider.fd, control, sizeof(control))); /* The rest, once there is a session. */
+	}
 	return insider;
 }
 

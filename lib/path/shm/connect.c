@@ -12,15 +12,16 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
-#include <uuid.h>
 
-#define NAME_PREFIX "p2prma-"
-#define OVERFLOW_UID 65534 /* How a user from outside this user namespace looks. */
+static constexpr uid_t OVERFLOW_UID = 65534; /* How a user from outside this user namespace looks. */
 
-/* Comes with the rings' memfd and, for the owner's own user, the store's. */
+/*
+ * The owner answers with WELCOME_MAGIC, the rings' memfd and, for its own user, the store's. That may take several
+ * tries, as a user's descriptors in flight count against RLIMIT_NOFILE. So only then does it open a session, and add
+ * this.
+ */
 struct welcome {
-	uint32_t magic;
-	uint32_t hazard;
+	uint64_t hazard;
 	uint64_t pid_namespace;
 };
 
@@ -32,8 +33,7 @@ union passed_fds {
 static socklen_t socket_name(const struct identity *identity, struct sockaddr_un *name)
 {
 	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
-	uuid_unparse_lower(identity->uuid, stpcpy(name->sun_path + 1, NAME_PREFIX));
-	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name->sun_path + 1));
+	return (socklen_t)(uuid_format(identity, stpcpy(name->sun_path + 1, "p2prma-")) - (char *)name);
 }
 
 static bool peer_is_my_user(int fd)
@@ -45,7 +45,7 @@ static bool peer_is_my_user(int fd)
 }
 
 /* 0 if unknown. */
-static uint64_t pid_namespace(void)
+static uint64_t pid_namespace()
 {
 	struct stat status;
 	return stat("/proc/thread-self/ns/pid", &status) ? 0 : status.st_ino;
@@ -62,14 +62,11 @@ static void shm_disconnect(struct channel *channel)
 	free(shm);
 }
 
-/* Takes over `fd`, even if it fails. */
 static struct shm_channel *channel_open(struct host *host, int fd)
 {
 	struct shm_channel *shm = calloc(1, sizeof(*shm));
-	if (!shm) {
-		descriptor_close(fd);
-		return NULL;
-	}
+	if (!shm)
+		return nullptr;
 	shm->fd = fd;
 	shm->channel = (struct channel){.ops = &shm_ops, .host = host, .chunk = SHM_CHUNK, .grant.store_fd = -1};
 	return shm;
@@ -88,46 +85,62 @@ static int map_rings(struct shm_channel *shm, int fd, bool owner)
 		return protocol_fault("rings that could fault this process");
 	struct shm_rings *rings = memfd_map(fd, 0, sizeof(*rings));
 	if (!rings)
-		return system_fault("map a connection's rings");
+		return fault(ENOMEM,
+			     "cannot map a connection's rings; check ulimit -v, ulimit -l and vm.max_map_count");
 	shm_stream_open(shm, rings, owner);
 	return 0;
 }
 
-static int send_welcome(struct shm_channel *shm, int rings_fd)
+static int send_memory(struct shm_channel *shm)
 {
-	const struct grant *grant = &shm->channel.grant;
-	struct welcome welcome = {.magic = WELCOME_MAGIC, .hazard = grant->hazard, .pid_namespace = pid_namespace()};
-	int fds[] = {rings_fd, shm->channel.host->store_fd};
-	size_t fds_size = (1U + grant->given) * sizeof(int);
-	union passed_fds control = {.room = {0}};
+	int fds[] = {memfd_open("p2prma-rings", sizeof(*shm->rings)), shm->channel.host->store_fd};
+	if (fds[0] < 0)
+		return fds[0];
+	shm->channel.grant.given = fds[1] >= 0 && peer_is_my_user(shm->fd);
+	size_t fds_size = (1U + shm->channel.grant.given) * sizeof(int);
+	union passed_fds control = {.room = {}};
 	control.header =
 		(struct cmsghdr){.cmsg_len = CMSG_LEN(fds_size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
 	memcpy(CMSG_DATA(&control.header), fds, fds_size);
 	struct msghdr message = {
-		.msg_iov = &(struct iovec){&welcome, sizeof(welcome)},
+		.msg_iov = &(struct iovec){&(uint32_t){WELCOME_MAGIC}, sizeof(uint32_t)},
 		.msg_iovlen = 1,
 		.msg_control = &control,
 		.msg_controllen = CMSG_SPACE(fds_size),
 	};
-	return sendmsg(shm->fd, &message, MSG_NOSIGNAL) < 0 ? system_fault("pass shared memory to a peer") : 0;
+	int status = map_rings(shm, fds[0], true);
+	if (!status && sendmsg(shm->fd, &message, MSG_NOSIGNAL) < 0)
+		status = system_fault("pass shared memory to a peer");
+	descriptor_close(fds[0]);
+	return status;
 }
 
-static void shm_admit(struct path *path, int fd)
+static int send_welcome(struct shm_channel *shm)
+{
+	const struct grant *grant = &shm->channel.grant;
+	struct welcome welcome = {grant->given ? grant->hazard : UINT64_MAX, pid_namespace()};
+	return send(shm->fd, &welcome, sizeof(welcome), MSG_NOSIGNAL) < 0 ? system_fault("welcome a peer") : 0;
+}
+
+static int shm_admit(struct path *path, int fd)
 {
 	struct host *host = path->host;
 	struct shm_channel *shm = channel_open(host, fd);
 	if (!shm)
-		return;
-	shm->channel.grant.given = host->store_fd >= 0 && peer_is_my_user(fd);
-	int rings_fd = memfd_open("p2prma-rings", sizeof(*shm->rings));
-	int status = rings_fd < 0 ? rings_fd : map_rings(shm, rings_fd, true) ?: host->adopt(host, &shm->channel);
-	if (status)
+		return fault(ENOMEM, "out of memory");
+	int status = send_memory(shm);
+	if (is_shortage(status)) {
+		shm->fd = -1;
 		shm_disconnect(&shm->channel);
-	else if ((status = watch(shm) ?: send_welcome(shm, rings_fd)))
+		return status;
+	}
+	if (status || (status = host->adopt(host, &shm->channel)))
+		shm_disconnect(&shm->channel);
+	else if ((status = watch(shm) ?: send_welcome(shm)))
 		host->disown(&shm->channel);
 	if (status) /* NOLINT(clang-analyzer-unix.Malloc): the session has the channel, or has freed it. */
 		path_report_refusal(path, status);
-	descriptor_close(rings_fd);
+	return 0;
 }
 
 static int shm_connect(struct path *path, const struct contact *contact, unsigned way, struct source *source,
@@ -139,8 +152,10 @@ static int shm_connect(struct path *path, const struct contact *contact, unsigne
 	if (fd < 0)
 		return fd;
 	struct shm_channel *shm = channel_open(path->host, fd);
-	if (!shm)
+	if (!shm) {
+		descriptor_close(fd);
 		return fault(ENOMEM, "out of memory");
+	}
 	shm->channel.source = source;
 	shm->channel.counters = counters;
 	shm->channel.reached = true;
@@ -149,68 +164,78 @@ static int shm_connect(struct path *path, const struct contact *contact, unsigne
 	return 0;
 }
 
-/* A full backlog gives -EAGAIN. No event tells of room, but the loop's tending has a link that dials try again. */
+/* A full backlog gives -EAGAIN. No event tells of room, but a link that dials tries again twice a second. */
 static int call_owner(struct shm_channel *shm)
 {
 	const struct identity *owner = shm->uncalled;
 	struct sockaddr_un name;
 	socklen_t size = socket_name(owner, &name);
 	if (connect(shm->fd, (struct sockaddr *)&name, size))
-		return errno == ECONNREFUSED ? fault(ECONNREFUSED, "it is not on this host") : socket_fault(-1);
-	shm->uncalled = NULL;
+		return errno == ECONNREFUSED ? fault(ECONNREFUSED, "it is not on this host") : system_fault("connect");
+	shm->uncalled = nullptr;
 	return socket_send_hello(shm->fd, owner) ?: watch(shm);
+}
+
+static int receive_memory(struct shm_channel *shm)
+{
+	uint32_t magic;
+	union passed_fds control;
+	struct msghdr message = {
+		.msg_iov = &(struct iovec){&magic, sizeof(magic)},
+		.msg_iovlen = 1,
+		.msg_control = &control,
+		.msg_controllen = sizeof(control),
+	};
+	ssize_t got = above_stdio(recvmsg(shm->fd, &message, MSG_CMSG_CLOEXEC));
+	if (got <= 0)
+		return socket_fault(got);
+	int fds[] = {-1, -1}, status;
+	const struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+	if (header && header->cmsg_type == SCM_RIGHTS)
+		memcpy(fds, CMSG_DATA(header), MIN(header->cmsg_len - CMSG_LEN(0), sizeof(fds)));
+	int rings_fd = descriptor_note(fds[0]);
+	shm->channel.grant.store_fd = descriptor_note(fds[1]);
+	if (message.msg_flags & MSG_CTRUNC) {
+		errno = EMFILE;
+		status = system_fault("receive the owner's shared memory");
+	} else if (got != sizeof(magic) || magic != WELCOME_MAGIC) {
+		status = protocol_fault("no welcome");
+	} else {
+		status = map_rings(shm, rings_fd, false);
+	}
+	descriptor_close(rings_fd);
+	return status;
 }
 
 static int shm_establish(struct channel *channel)
 {
 	struct shm_channel *shm = shm_of(channel);
-	int status = shm->uncalled ? call_owner(shm) : 0;
+	int status = (shm->uncalled ? call_owner(shm) : 0) ?: shm->rings ? 0 : receive_memory(shm);
 	if (status)
 		return status;
 	struct welcome welcome;
-	union passed_fds control;
-	struct msghdr message = {
-		.msg_iov = &(struct iovec){&welcome, sizeof(welcome)},
-		.msg_iovlen = 1,
-		.msg_control = &control,
-		.msg_controllen = sizeof(control),
-	};
-	ssize_t got = recvmsg(shm->fd, &message, MSG_CMSG_CLOEXEC);
-	if (got <= 0)
-		return socket_fault(got);
-	int fds[] = {-1, -1};
-	const struct cmsghdr *header = CMSG_FIRSTHDR(&message);
-	if (header && header->cmsg_type == SCM_RIGHTS)
-		memcpy(fds, CMSG_DATA(header), MIN(header->cmsg_len - CMSG_LEN(0), sizeof(fds)));
-	channel->grant.store_fd = descriptor_own(fds[1]);
-	descriptor_own(fds[0]);
-	if (message.msg_flags & MSG_CTRUNC) {
-		errno = EMFILE;
-		status = system_fault("receive the owner's shared memory");
-	} else if (got != sizeof(welcome) || welcome.magic != WELCOME_MAGIC) {
-		status = protocol_fault("no welcome");
-	} else {
-		status = map_rings(shm, fds[0], false);
-		channel->grant.given = fds[1] >= 0 && peer_is_my_user(shm->fd);
-		channel->grant.hazard = welcome.hazard;
-		channel->grant.same_pids = welcome.pid_namespace && welcome.pid_namespace == pid_namespace();
-	}
-	descriptor_close(fds[0]);
+	ssize_t got = recv(shm->fd, &welcome, sizeof(welcome), 0);
+	if (got != sizeof(welcome))
+		return got > 0 ? protocol_fault("half a welcome") : socket_fault(got);
+	channel->grant.given = channel->grant.store_fd >= 0 && welcome.hazard <= UINT32_MAX && peer_is_my_user(shm->fd);
+	channel->grant.hazard = (uint32_t)welcome.hazard;
+	channel->grant.same_pids = welcome.pid_namespace && welcome.pid_namespace == pid_namespace();
 	store_relaxed(&channel->source->signalled, true); /* The same edge may have brought the owner's end. */
-	return status;
+	return 0;
 }
 
-static int shm_open_path(struct host *host, struct path **path)
+static int shm_open_path(struct host *host, struct path **opened)
 {
+	struct path *path = listener_open(host, &shm_ops, shm_admit);
+	if (!path)
+		return fault(ENOMEM, "out of memory");
 	struct sockaddr_un name;
-	socklen_t size = socket_name(&host->contact.identity, &name);
-	int fd = socket_open(AF_UNIX);
-	if (fd < 0)
-		return fd;
-	if (!bind(fd, (struct sockaddr *)&name, size))
-		return listener_open((struct path){.ops = &shm_ops, .host = host}, fd, shm_admit, path);
-	int status = system_fault("bind a Unix socket");
-	descriptor_close(fd);
+	socklen_t size = socket_name(&host->identity, &name);
+	int fd = socket_open(AF_UNIX), status = fd < 0 ? fd : listener_add(path, fd, (struct sockaddr *)&name, size);
+	if (status)
+		listener_close(path);
+	else
+		*opened = path;
 	return status;
 }
 

@@ -3,6 +3,7 @@
 #include "base/descriptor.h"
 #include "memory/store.h"
 #include "path/listener.h"
+#include "path/network.h"
 #include "path/tcp/tcp.h"
 
 #include <linux/sockios.h>
@@ -37,11 +38,11 @@ static void tcp_disconnect(struct channel *channel)
 static struct tcp_channel *channel_open(struct host *host, int fd)
 {
 	struct tcp_channel *tcp = calloc(1, sizeof(*tcp));
-	char *buffers = tcp ? map_sparse(TCP_MAPPING_SIZE) : NULL;
+	char *buffers = tcp ? map_sparse(TCP_MAPPING_SIZE) : nullptr;
 	if (!buffers) {
 		descriptor_close(fd);
 		free(tcp);
-		return NULL;
+		return nullptr;
 	}
 	tcp->fd = fd;
 	tcp->out_buffer = tcp->unsent = buffers;
@@ -70,11 +71,9 @@ static struct tcp_channel *channel_open(struct host *host, int fd)
 static int tcp_connect(struct path *path, const struct contact *contact, unsigned way, struct source *source,
 		       struct counters *counters, struct channel **channel)
 {
-	if (way >= contact->address_count)
+	struct address address;
+	if (!address_set_get(&contact->addresses, way, &address))
 		return -ENOENT;
-	struct address address = contact->addresses[way];
-	if (!contact->bound && addresses_find(&path->host->addresses, &address))
-		address = address_loopback(address_is_v4(&address));
 	union socket_address where;
 	socklen_t size = address_to_socket(&address, contact->tcp_port, &where);
 	int fd = socket_open(where.any.sa_family);
@@ -101,7 +100,8 @@ static int tcp_establish(struct channel *channel)
 	struct tcp_channel *tcp = tcp_of(channel);
 	uint32_t magic;
 	int status = channel->reached ? 0 : socket_send_hello(tcp->fd, &tcp->owner);
-	channel->reached = !status;
+	/* An owner drops a caller that is stopped before its hello. */
+	channel->reached = !status || errno == EPIPE || errno == ECONNRESET;
 	status = status ?: tcp_receive(channel, sizeof(magic));
 	if (status)
 		return status;
@@ -110,11 +110,11 @@ static int tcp_establish(struct channel *channel)
 	return magic == WELCOME_MAGIC ? 0 : fault(ECONNRESET, "something else listens on its port");
 }
 
-static void tcp_admit(struct path *path, int fd)
+static int tcp_admit(struct path *path, int fd)
 {
 	struct tcp_channel *tcp = channel_open(path->host, fd);
 	if (!tcp)
-		return;
+		return 0;
 	if (path->host->adopt(path->host, &tcp->channel)) {
 		tcp_disconnect(&tcp->channel);
 	} else if (loop_watch(&path->host->loop, fd, EPOLLONESHOT, tcp->channel.source)) {
@@ -123,40 +123,73 @@ static void tcp_admit(struct path *path, int fd)
 		channel_append(&tcp->channel, &(uint32_t){WELCOME_MAGIC}, sizeof(uint32_t));
 		tcp_send(&tcp->channel);
 	}
+	return 0;
 }
 
-/* One socket for both families, where the kernel has IPv6. */
-static int bind_listener(const struct options *options, unsigned *port)
+/* At the path's port, which it chooses if that is 0. IPv6's wildcard covers both families. */
+static int listen_at(struct path *path, const struct address *address)
 {
-	union socket_address where = {.v6 = {.sin6_family = AF_INET6, .sin6_port = htons((uint16_t)options->port)}};
-	int fd = socket_open(AF_INET6);
-	if (fd == -EAFNOSUPPORT) {
-		where.any.sa_family = AF_INET;
-		fd = socket_open(AF_INET);
-	}
+	union socket_address where;
+	socklen_t size = address_to_socket(address, path->port, &where);
+	int fd = socket_open(where.any.sa_family);
 	if (fd < 0)
 		return fd;
 	set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
 	set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+	set_option(fd, IPPROTO_IP, IP_FREEBIND, 1); /* A new IPv6 address is tentative for a second. */
 	/* Silent callers then cost no descriptor. */
-	set_option(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, (int)stranger_seconds(options));
-	socklen_t size = sizeof(where), name_size = (socklen_t)strlen(options->interface);
-	if ((name_size && setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, options->interface, name_size)) ||
-	    bind(fd, &where.any, size) || getsockname(fd, &where.any, &size)) {
-		int status = system_fault("listen");
-		cause_set("TCP port %u: %s", options->port, last_cause());
-		descriptor_close(fd);
-		return status;
-	}
-	*port = socket_address_port(&where.any);
-	return fd;
+	set_option(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, (int)hello_seconds(&path->host->options));
+	int status = listener_add(path, fd, &where.any, size);
+	if (!status && !path->port && !getsockname(fd, &where.any, &size))
+		path->port = ntohs(where.v4.sin_port);
+	return status;
 }
 
-static int tcp_open(struct host *host, struct path **path)
+static bool is_unwanted(int fd, void *addresses)
 {
-	struct path model = {.ops = &tcp_ops, .host = host};
-	int fd = bind_listener(&host->options, &model.port);
-	return fd < 0 ? fd : listener_open(model, fd, tcp_admit, path);
+	union socket_address where = {};
+	getsockname(fd, &where.any, &(socklen_t){sizeof(where)});
+	struct address address = address_from_socket(&where.any);
+	const struct local_address *local = addresses_find(addresses, &address);
+	return !local || !local->allowed;
+}
+
+static int tcp_readdress(struct path *path, struct local_addresses *addresses)
+{
+	if (!path->host->options.interface_count)
+		return 0;
+	listener_remove(path, is_unwanted, addresses);
+	FOR_EACH_LOCAL(local, addresses) {
+		int status = local->allowed ? listen_at(path, &local->subnet.address) : 0;
+		if (is_shortage(status)) /* Most are in use, by this very path. */
+			return status;
+	}
+	return 0;
+}
+
+static int listen_on_port(struct path *path)
+{
+	int status = 0;
+	listener_remove(path, nullptr, nullptr);
+	if (!path->host->options.interface_count) {
+		status = listen_at(path, &(struct address){});
+		return status == -EAFNOSUPPORT ? listen_at(path, &(struct address){{[10] = 0xff, 0xff}}) : status;
+	}
+	FOR_EACH_LOCAL(local, &path->host->network.addresses)
+		if (local->allowed && !status)
+			status = listen_at(path, &local->subnet.address);
+	return status;
+}
+
+static int tcp_open(struct host *host, struct path **opened)
+{
+	struct path *path = listener_open(host, &tcp_ops, tcp_admit);
+	int status = path ? network_choose_port(path, listen_on_port) : fault(ENOMEM, "out of memory");
+	if (!status)
+		*opened = path;
+	else if (path)
+		listener_close(path);
+	return status;
 }
 
 static void tcp_describe(struct path *path, struct text *text)
@@ -169,6 +202,7 @@ const struct path_ops tcp_ops = {
 	.open = tcp_open,
 	.close = listener_close,
 	.describe = tcp_describe,
+	.readdress = tcp_readdress,
 	.connect = tcp_connect,
 	.establish = tcp_establish,
 	.disconnect = tcp_disconnect,

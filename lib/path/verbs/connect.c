@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* Connects, accepts and replaces queue pairs through rdma_cm. Each channel has its own events, under its own lock. */
 #include "base/descriptor.h"
+#include "path/network.h"
 #include "path/verbs/verbs.h"
 
 #include <fcntl.h>
@@ -263,32 +264,14 @@ void connection_poll(struct verbs_channel *verbs)
 			verbs_break(verbs);
 }
 
-/* The address of the device that is nearest to `there`, or NULL. */
-static const struct address *nearest_address(const struct local_addresses *addresses, const struct address *there)
-{
-	const struct address *nearest = nullptr;
-	size_t best = 0;
-	for (const struct local_address *local = addresses->list; local < addresses->list + addresses->count; local++) {
-		if (!local->rdma || address_is_v4(&local->address) != address_is_v4(there))
-			continue;
-		size_t shared = 0;
-		while (shared < sizeof(there->bytes) && local->address.bytes[shared] == there->bytes[shared])
-			shared++;
-		if (!nearest || shared > best) {
-			nearest = &local->address;
-			best = shared;
-		}
-	}
-	return nearest;
-}
-
 int verbs_connect(struct path *path, const struct contact *contact, unsigned way, struct source *source,
 		  struct counters *counters, struct channel **channel)
 {
-	if (way >= contact->address_count || !(contact->rdma_addresses >> way & 1))
+	struct address there;
+	struct subnet here;
+	if (!address_set_get(&contact->addresses, way, &there) || !(contact->addresses.rdma >> way & 1))
 		return -ENOENT;
-	const struct address *here = nearest_address(&path->host->addresses, &contact->addresses[way]);
-	if (!here)
+	if (!network_nearest(path->host, &there, true, &here))
 		return fault(EAFNOSUPPORT, "this RDMA device has no address of that family");
 	struct verbs_channel *verbs;
 	int status = channel_open(verbs_path_of(path), false, &verbs);
@@ -297,8 +280,8 @@ int verbs_connect(struct path *path, const struct contact *contact, unsigned way
 	verbs->channel.source = source;
 	verbs->channel.counters = counters;
 	verbs->identity = contact->identity;
-	address_to_socket(here, 0, &verbs->here);
-	address_to_socket(&contact->addresses[way], contact->verbs_port, &verbs->there);
+	address_to_socket(&here.address, 0, &verbs->here);
+	address_to_socket(&there, contact->verbs_port, &verbs->there);
 	status = getrandom(&verbs->token, sizeof(verbs->token), 0) < 0 ? system_fault("draw random bytes")
 									: watch(verbs) ?: start_resolving(verbs);
 	if (status)
@@ -337,9 +320,9 @@ static int channel_for(struct verbs_path *path, const struct cm_event *event, st
 	struct host *host = path->path.host;
 	struct verbs_channel *verbs;
 	struct address called = address_from_socket(rdma_get_local_addr(event->id));
-	const struct local_address *local = addresses_find(&host->addresses, &called);
-	if (!hello_matches(&event->offer.hello, &host->contact.identity) || !local || !local->rdma ||
-	    event->id->verbs->device != path->device->device)
+	struct subnet local;
+	if (!hello_matches(&event->offer.hello, &host->identity) || !network_nearest(host, &called, true, &local) ||
+	    !address_equals(&local.address, &called) || event->id->verbs->device != path->device->device)
 		return fault(EACCES, "it lacks this context's secret, or called another address");
 	if (event->offer.resuming) {
 		LIST_FOREACH(verbs, &path->accepted, in_accepted)

@@ -1,11 +1,12 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* Finds the context's one RDMA device, and listens on it. */
 #include "base/descriptor.h"
+#include "path/network.h"
 #include "path/verbs/verbs.h"
 
 #include <stdlib.h>
 
-#define DESCRIPTORS_TO_OPEN 8
+static constexpr unsigned DESCRIPTORS_TO_OPEN = 8;
 
 /* Returns the device and port behind an address, if that port is up. `probe` keeps them valid. */
 static bool probe_address(struct verbs_path *path, const struct address *address, struct rdma_cm_id **probe,
@@ -13,34 +14,41 @@ static bool probe_address(struct verbs_path *path, const struct address *address
 {
 	union socket_address where;
 	address_to_socket(address, 0, &where);
-	*probe = NULL;
-	return !rdma_create_id(path->events, probe, NULL, RDMA_PS_TCP) && !rdma_bind_addr(*probe, &where.any) &&
+	return !rdma_create_id(path->events, probe, nullptr, RDMA_PS_TCP) && !rdma_bind_addr(*probe, &where.any) &&
 	       (*probe)->verbs && !ibv_query_port((*probe)->verbs, (*probe)->port_num, port) &&
 	       port->state == IBV_PORT_ACTIVE;
 }
 
-static int find_device(struct verbs_path *path)
+/* Marks the addresses of the context's device. If there is none yet, it is the first that has one. */
+static int verbs_readdress(struct path *generic, struct local_addresses *addresses)
 {
-	struct local_addresses *addresses = &path->path.host->addresses;
+	struct verbs_path *path = verbs_path_of(generic);
 	int status = 0;
-	path->message_max = path->path.host->options.verbs_message;
-	for (struct local_address *local = addresses->list; !status && local < addresses->list + addresses->count;
-	     local++) {
-		struct rdma_cm_id *probe = NULL;
+	FOR_EACH_LOCAL(local, addresses) {
+		struct rdma_cm_id *probe = nullptr;
 		struct ibv_port_attr port;
-		if (local->offered && probe_address(path, &local->address, &probe, &port)) {
-			path->device = path->device ?: ibv_open_device(probe->verbs->device);
-			if (!path->device)
+		if (!status && local->allowed && !local->rdma &&
+		    probe_address(path, &local->subnet.address, &probe, &port)) {
+			if (!path->device && !(path->device = ibv_open_device(probe->verbs->device)))
 				status = system_fault("open the RDMA device");
-			else if ((local->rdma = path->device->device == probe->verbs->device))
+			local->rdma = !status && path->device->device == probe->verbs->device;
+			if (local->rdma && !path->domain)
 				path->message_max = MIN(path->message_max, port.max_msg_sz);
 		}
 		if (probe)
 			rdma_destroy_id(probe);
 	}
+	return status;
+}
+
+static int find_device(struct verbs_path *path)
+{
+	struct host *host = path->path.host;
+	path->message_max = host->options.verbs_message;
+	int status = verbs_readdress(&path->path, &host->network.addresses);
 	if (!status && !path->device)
 		return fault(ENETDOWN, "no active RDMA port has an IP address%s; on InfiniBand, bring up IPoIB",
-			     path->path.host->options.interface[0] ? " on the chosen interface" : "");
+			     host->options.interface_count ? " on the chosen interfaces" : "");
 	return status;
 }
 
@@ -48,8 +56,8 @@ static int open_domain(struct verbs_path *path)
 {
 	const struct options *options = &path->path.host->options;
 	struct ibv_device_attr limits;
-	descriptor_own(path->device->cmd_fd);
-	descriptor_own(path->device->async_fd);
+	descriptor_note(path->device->cmd_fd);
+	descriptor_note(path->device->async_fd);
 	if ((errno = ibv_query_device(path->device, &limits)) || !(path->domain = ibv_alloc_pd(path->device)))
 		return system_fault("set up the RDMA device");
 	unsigned depth = MIN(options->verbs_depth, (unsigned)MIN(limits.max_qp_wr, limits.max_cqe - UPDATE_SLOTS));
@@ -67,20 +75,39 @@ static int open_domain(struct verbs_path *path)
 }
 
 /* On every address of both families. The listener turns away what comes to another device. */
+static int listen_on_port(struct path *generic)
+{
+	struct verbs_path *path = verbs_path_of(generic);
+	union socket_address any;
+	address_to_socket(&(struct address){}, generic->port, &any);
+	if (path->listener)
+		rdma_destroy_id(path->listener);
+	path->listener = nullptr;
+	if (rdma_create_id(path->events, &path->listener, nullptr, RDMA_PS_TCP) ||
+	    rdma_set_option(path->listener, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &(int){0}, sizeof(int)) ||
+	    rdma_bind_addr(path->listener, &any.any) || rdma_listen(path->listener, 1024)) {
+		if (errno == EADDRNOTAVAIL) /* How rdma_cm says it when either address is a wildcard. */
+			errno = EADDRINUSE;
+		return system_fault("listen for RDMA connections");
+	}
+	generic->port = ntohs(rdma_get_src_port(path->listener));
+	return 0;
+}
+
+/* rdma-core opens descriptors for each connection, and for each device that a caller comes to. */
+static bool take_callers(struct source *source, bool thorough)
+{
+	return above_stdio(verbs_listener_step(source, thorough));
+}
+
 static int start_listening(struct verbs_path *path)
 {
-	static const struct source_handlers handlers = {.step = verbs_listener_step};
-	struct host *host = path->path.host;
-	union socket_address any;
-	address_to_socket(&(struct address){{0}}, host->options.port, &any);
-	if (rdma_create_id(path->events, &path->listener, NULL, RDMA_PS_TCP) ||
-	    rdma_set_option(path->listener, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &(int){0}, sizeof(int)) ||
-	    rdma_bind_addr(path->listener, &any.any) || rdma_listen(path->listener, 1024))
-		return system_fault("listen for RDMA connections");
-	path->path.port = ntohs(rdma_get_src_port(path->listener));
-	int status = loop_watch(&host->loop, path->events->fd, EPOLLIN | EPOLLONESHOT, &path->source);
+	static const struct source_handlers handlers = {.step = take_callers};
+	struct loop *loop = &path->path.host->loop;
+	int status = network_choose_port(&path->path, listen_on_port)
+			     ?: loop_watch(loop, path->events->fd, EPOLLIN | EPOLLONESHOT, &path->source);
 	if (!status)
-		loop_add(&host->loop, &path->source, &handlers);
+		loop_add(loop, &path->source, &handlers);
 	return status;
 }
 
@@ -125,8 +152,8 @@ static int verbs_open(struct host *host, struct path **opened)
 		*opened = &path->path;
 		return 0;
 	}
-	for (size_t i = 0; i < host->addresses.count; i++)
-		host->addresses.list[i].rdma = false;
+	FOR_EACH_LOCAL(local, &host->network.addresses)
+		local->rdma = false;
 	verbs_close(&path->path);
 	return status;
 }
@@ -134,7 +161,7 @@ static int verbs_open(struct host *host, struct path **opened)
 /* An origin that has met a released region needs a new queue pair to hear its last replies. */
 static void verbs_linger(struct path *path)
 {
-	verbs_listener_step(&verbs_path_of(path)->source, true);
+	take_callers(&verbs_path_of(path)->source, true);
 }
 
 static void verbs_describe(struct path *generic, struct text *text)
@@ -150,6 +177,7 @@ const struct path_ops verbs_ops = {
 	.open = verbs_open,
 	.close = verbs_close,
 	.describe = verbs_describe,
+	.readdress = verbs_readdress,
 	.connect = verbs_connect,
 	.establish = verbs_establish,
 	.disconnect = verbs_disconnect,

@@ -1,0 +1,29 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+/* This host's addresses, and which of them peers should be told. */
+#pragma once
+
+#include "base/options.h"
+
+struct local_address {
+	struct subnet subnet; /* With the whole address. */
+	char interface[IF_NAMESIZE];
+	bool allowed;  /* By the interface option; without it, all but loopback are. */
+	bool doubtful; /* Unplugged, or in 169.254.0.0/16. */
+	bool routed;   /* Its interface has the default route, so other hosts are likely to reach it. */
+	bool rdma;     /* It belongs to the context's RDMA device. */
+};
+
+struct local_addresses {
+	struct local_address *list; /* For free(). */
+	size_t count;
+};
+
+#define FOR_EACH_LOCAL(local, addresses)                                                                               \
+	for (struct local_address *local = (addresses)->list; local < (addresses)->list + (addresses)->count; local++)
+
+/* Lists each address of the interfaces that are up, once. */
+[[nodiscard]] int addresses_list(const struct options *options, struct local_addresses *addresses);
+struct local_address *addresses_find(const struct local_addresses *addresses, const struct address *address);
+
+/* The addresses for handles. There may be none. */
+struct address_set addresses_pick(const struct local_addresses *addresses, const struct options *options);

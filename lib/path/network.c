@@ -1,0 +1,210 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+#include "path/network.h"
+
+#include "base/descriptor.h"
+
+#include <linux/rtnetlink.h>
+#include <stdlib.h>
+
+/* With any port allowed, the one that a first address got may be taken on a second. */
+static constexpr unsigned ANY_PORT_TRIES = 16;
+
+static unsigned port_of(const struct host *host, enum path_id id)
+{
+	return host->paths[id] ? host->paths[id]->port : 0;
+}
+
+static int publish(struct host *host)
+{
+	struct edition *older = load_relaxed(&host->network.newest);
+	struct contact contact = {
+		.identity = host->identity,
+		.tcp_port = (uint16_t)(host->paths[PATH_TCP] && host->options.advertised.count &&
+						       host->options.advertised_port
+					       ? host->options.advertised_port
+					       : port_of(host, PATH_TCP)),
+		.verbs_port = (uint16_t)port_of(host, PATH_VERBS),
+	};
+	for (enum path_id id = 0; id < PATH_COUNT; id++)
+		contact.paths |= !!host->paths[id] << id;
+	if (contact.paths != 1U << PATH_SHM) {
+		contact.addresses = addresses_pick(&host->network.addresses, &host->options);
+		if (!contact.addresses.count && older) /* They may come back. */
+			return 0;
+		if (!contact.addresses.count)
+			address_set_add(&contact.addresses, &(struct address){{[10] = 0xff, 0xff, 127, 0, 0, 1}});
+	}
+	/* The first change wraps, so that tests cross that. */
+	contact.addresses.generation = older ? older->contact.addresses.generation : UINT16_MAX;
+	if (older && !memcmp(&contact.addresses, &older->contact.addresses, sizeof(contact.addresses)))
+		return 0;
+	contact.addresses.generation += !!older;
+	struct edition *edition = malloc(sizeof(*edition));
+	if (!edition)
+		return fault(ENOMEM, "out of memory");
+	*edition = (struct edition){contact, older};
+	store_release(&host->network.newest, edition); /* Pairs with the load in network_contact. */
+	return 0;
+}
+
+static int survey(struct host *host)
+{
+	struct network *network = &host->network;
+	struct local_addresses fresh, stale = network->addresses;
+	int status = addresses_list(&host->options, &fresh);
+	if (status)
+		return status;
+	/* An RDMA device learns of a new address a moment after netlink has told of it. */
+	FOR_EACH_LOCAL(local, &fresh)
+		FOR_EACH_LOCAL(known, &stale)
+			local->rdma |= known->rdma && local->allowed && !strcmp(known->interface, local->interface);
+	for (enum path_id id = 0; id < PATH_COUNT && !status; id++)
+		if (host->paths[id] && host->paths[id]->ops->readdress)
+			status = host->paths[id]->ops->readdress(host->paths[id], &fresh);
+	pthread_mutex_lock(&network->lock);
+	network->addresses = fresh;
+	pthread_mutex_unlock(&network->lock);
+	free(stale.list);
+	return status ?: publish(host);
+}
+
+/* A survey is repeated until one has succeeded with no change before it. */
+static void catch_up(struct host *host, bool repeat)
+{
+	struct network *network = &host->network;
+	int cancel_state;
+	bool changed = false;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	pthread_mutex_lock(&network->survey_lock);
+	while (network->netlink_fd >= 0 && (recv(network->netlink_fd, &(char){0}, 1, 0) >= 0 || errno == ENOBUFS))
+		changed = true;
+	if (changed || (repeat && network->survey_due))
+		network->survey_due = above_stdio(survey(host)) || changed;
+	pthread_mutex_unlock(&network->survey_lock);
+	pthread_setcancelstate(cancel_state, nullptr);
+}
+
+/* An occasional export can afford to look for a change that the service thread has yet to see. */
+void network_count_export(struct host *host)
+{
+	atomic_fetch_add_explicit(&host->network.exports, 1, memory_order_relaxed);
+	if (!load_relaxed(&host->network.exporting_steadily))
+		catch_up(host, true);
+}
+
+static bool network_step(struct source *source, bool)
+{
+	catch_up(container_of(source, struct host, network.source), false);
+	return false;
+}
+
+static void network_tend(struct source *source, uint64_t)
+{
+	struct host *host = container_of(source, struct host, network.source);
+	store_relaxed(&host->network.exporting_steadily, atomic_exchange(&host->network.exports, 0) >= STEADY_EXPORTS);
+	if (load_relaxed(&host->network.survey_due))
+		catch_up(host, true);
+}
+
+int network_open(struct host *host)
+{
+	struct network *network = &host->network;
+	const struct options *options = &host->options;
+	pthread_mutex_init(&network->lock, nullptr);
+	pthread_mutex_init(&network->survey_lock, nullptr);
+	if (options->paths != 1U << PATH_SHM) {
+		struct sockaddr_nl groups = {AF_NETLINK,
+					     .nl_groups = RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
+		network->netlink_fd =
+			descriptor_own(socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE));
+		if (network->netlink_fd < 0)
+			return system_fault("watch the network interfaces");
+		if (bind(network->netlink_fd, (struct sockaddr *)&groups, sizeof(groups)))
+			host_log(host, LOG_INFO, "this sandbox hides changes of address: %m");
+	}
+	int status = addresses_list(options, &network->addresses);
+	if (status || !options->interface_count)
+		return status;
+	FOR_EACH_LOCAL(local, &network->addresses)
+		if (local->allowed)
+			return 0;
+	char first[INET6_ADDRSTRLEN];
+	return fault(EINVAL, "option interface: no interface that is up has an IP address that matches \"%s\"%s",
+		     *options->interfaces->name ? options->interfaces->name
+						: address_format(&options->interfaces->subnet.address, first),
+		     options->interface_count > 1 ? " or the rest of the list" : "");
+}
+
+int network_start(struct host *host)
+{
+	static const struct source_handlers handlers = {.step = network_step, .tend = network_tend};
+	struct network *network = &host->network;
+	int status = publish(host);
+	if (status || network->netlink_fd < 0)
+		return status;
+	loop_add(&host->loop, &network->source, &handlers);
+	return loop_watch(&host->loop, network->netlink_fd, EPOLLIN | EPOLLET, &network->source);
+}
+
+void network_close(struct host *host)
+{
+	struct network *network = &host->network;
+	if (network->source.handlers) {
+		loop_unwatch(&host->loop, network->netlink_fd);
+		loop_remove(&host->loop, &network->source);
+	}
+	descriptor_close(network->netlink_fd);
+	for (struct edition *edition = load_relaxed(&network->newest), *older; edition; edition = older) {
+		older = edition->older;
+		free(edition);
+	}
+	free(network->addresses.list);
+}
+
+void network_describe(struct host *host, struct text *text)
+{
+	const struct address_set *picked = &network_contact(host)->addresses;
+	char name[INET6_ADDRSTRLEN];
+	struct address address;
+	pthread_mutex_lock(&host->network.lock);
+	FOR_EACH_LOCAL(local, &host->network.addresses)
+		text_add(text, "interface: %s %s%s%s\n", local->interface, address_format(&local->subnet.address, name),
+			 local->rdma ? ", RDMA" : "",
+			 address_set_find(picked, &local->subnet.address) >= 0 ? ", in handles" : "");
+	pthread_mutex_unlock(&host->network.lock);
+	for (unsigned i = 0; address_set_get(&host->options.advertised, i, &address); i++)
+		text_add(text, "advertised: %s\n", address_format(&address, name));
+}
+
+int network_choose_port(struct path *path, int (*listen)(struct path *path))
+{
+	struct range ports = path->host->options.ports;
+	int status = -EADDRINUSE;
+	for (unsigned i = 0; status == -EADDRINUSE && i <= (ports.first ? ports.last - ports.first : ANY_PORT_TRIES);
+	     i++) {
+		path->port = ports.first ? ports.first + i : 0;
+		status = listen(path);
+	}
+	if (status && ports.first < ports.last)
+		cause_set("%s ports %u-%u: %s", path_names[path->ops->id], ports.first, ports.last, last_cause());
+	else if (status && ports.first)
+		cause_set("%s port %u: %s", path_names[path->ops->id], ports.first, last_cause());
+	return status;
+}
+
+bool network_nearest(struct host *host, const struct address *there, bool rdma, struct subnet *nearest)
+{
+	unsigned best = 0;
+	pthread_mutex_lock(&host->network.lock);
+	FOR_EACH_LOCAL(local, &host->network.addresses) {
+		const struct address *here = &local->subnet.address;
+		unsigned score =
+			1 + address_common_bits(here, there) + ADDRESS_BITS * subnet_has(&local->subnet, there);
+		if ((local->rdma || !rdma) && address_is_v4(here) == address_is_v4(there) && score > best) {
+			*nearest = local->subnet;
+			best = score;
+		}
+	}
+	pthread_mutex_unlock(&host->network.lock);
+	return best;
+}
