@@ -148,3 +148,31 @@ Scenario(connections, counters_add_up_by_path_and_route, BOTH_MEMORIES | ANY_OWN
 	if (on_path("tcp"))
 		check(peer_counter(rig->owner, "requests.served") > 0);
 }
+
+static unsigned port_in_handles(p2prma_context *context, struct target *target)
+{
+	char text[1024], label[16];
+
+	target_create(context, target);
+	check(p2prma_handle_describe(&target->handle, text, sizeof(text)) > 0);
+	snprintf(label, sizeof(label), "%s port: ", test_path());
+	check_contains(text, label);
+	return strtoul(strstr(text, label) + strlen(label), NULL, 10);
+}
+
+Standalone(connections, reach_each_owner_of_a_range_of_ports)
+{
+	if (on_path("shm"))
+		skip("shm has no ports");
+	require_isolation();
+	p2prma_context *contexts[] = {context_open("port=7471-7472"), context_open("port=7471-7472")};
+
+	for (size_t i = 0; i < COUNT_OF(contexts); i++) {
+		struct target mine = {.memory = REGISTERED, .length = 8, .rights = READ_WRITE};
+
+		check_eq(port_in_handles(contexts[i], &mine), 7471 + i);
+		expect_path(queue_open(contexts[!i]), remote_import(contexts[!i], &mine.handle), test_path());
+	}
+	for (size_t i = 0; i < COUNT_OF(contexts); i++)
+		check_ok(p2prma_context_close(contexts[i]));
+}

@@ -47,6 +47,27 @@ Standalone(options, mistakes_are_named)
 		{"port=65536", "65536"},
 		{"port=-1", "-1"},
 		{"port=80x", "80x"},
+		{"port=9-7", "9-7"},
+		{"port=0-7", "0-7"},
+		{"port=7-", "7-"},
+		{"port=7-65536", "7-65536"},
+		{"interface=lo,", "interface"},
+		{"interface=10.4.0.0/33", "10.4.0.0/33"},
+		{"interface=10.4.0/24", "10.4.0/24"},
+		{"interface=a_name_that_is_too_long", "a_name_that_is_too_long"},
+		{"interface=a,b,c,d,e,f,g,h,i,j,k,l,m,n,o,p,lo", "longer than 16"},
+		{"interface=nonesuch0,nonesuch1", "nonesuch0"},
+		{"interface=2001:db8:dead::/48", "2001:db8:dead::"},
+		{"advertise=gateway", "gateway"},
+		{"advertise=0.0.0.0", "0.0.0.0"},
+		{"advertise=192.0.2.1:0", "port \"0\""},
+		{"advertise=[2001:db8::1", "[2001:db8::1"},
+		{"advertise=[2001:db8::1]7", "[2001:db8::1]7"},
+		{"advertise=192.0.2.1:7,192.0.2.2:8", "same port"},
+		{"advertise=2001:db8::1,2001:db8::2,2001:db8::3", "no room"},
+		{"service_cpus=3-1", "3-1"},
+		{"service_cpus=0,x", "\"x\""},
+		{"service_cpus=100000", "100000"},
 		{"timeout=soon", "soon"},
 		{"timeout=99999999999999999999", "timeout"},
 		{"log=loud", "loud"},
@@ -94,6 +115,40 @@ Standalone(options, the_port_is_the_one_asked_for)
 	check(p2prma_context_open("paths=tcp port=4791", &second) < 0);
 	check_contains(p2prma_last_error(), "4791");
 	check_ok(p2prma_context_close(context));
+}
+
+static const char *handle_with(const char *options)
+{
+	struct target mine = {.memory = REGISTERED};
+	char *text = scratch(KIB);
+
+	target_create(context_open(options), &mine);
+	check(p2prma_handle_describe(&mine.handle, text, KIB) > 0);
+	return text;
+}
+
+Standalone(options, each_context_takes_the_next_free_port_of_a_range)
+{
+	p2prma_context *fourth;
+
+	isolate_network();
+	check_contains(handle_with("paths=tcp port=4792"), "tcp port: 4792\n");
+	check_contains(handle_with("paths=tcp port=4791-4793"), "tcp port: 4791\n");
+	check_contains(handle_with("paths=tcp port=4791-4793 interface=lo"), "tcp port: 4793\n");
+	check_error(p2prma_context_open("paths=shm,tcp port=4791-4793", &fourth), EADDRINUSE);
+	check_contains(p2prma_last_error(), "ports 4791-4793");
+}
+
+Standalone(options, a_word_replaces_the_environments_whole_list)
+{
+	isolate_network();
+	setenv("P2PRMA_ADVERTISE", " 192.0.2.1:7000 , [2001:DB8::1]:7000\r\n", 1);
+	check_contains(handle_with("paths=tcp"), "tcp\naddress: 192.0.2.1\naddress: 2001:db8::1\ntcp port: 7000\n");
+	check_contains(handle_with("paths=tcp port=4791 advertise=2001:db8::2"),
+		       "tcp\naddress: 2001:db8::2\ntcp port: 4791\n");
+	unsetenv("P2PRMA_ADVERTISE");
+	setenv("P2PRMA_INTERFACE", "lo", 1);
+	check_contains(handle_with("paths=tcp interface=nonesuch0,127.0.0.0/8"), "tcp\naddress: 127.0.0.1\ntcp port");
 }
 
 Standalone(options, verbs_alone_needs_a_device)

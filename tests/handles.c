@@ -4,6 +4,9 @@
 
 #include <ctype.h>
 #include <stdio.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 struct sample {
 	p2prma_context *context;
@@ -115,5 +118,30 @@ Standalone(handles, a_description_has_the_facts_and_is_cut_to_fit)
 	check(!strstr(whole, "write"));
 	check_eq(p2prma_handle_describe(&sample.target.handle, part, sizeof(part)), length);
 	check_eq(strlen(part), sizeof(part) - 1);
+	check_ok(p2prma_context_close(sample.context));
+}
+
+static thread_local size_t receives;
+
+/* Takes the place of the C library's, with which an export looks for news of addresses. */
+ssize_t recv(int fd, void *bytes, size_t length, int flags)
+{
+	receives++;
+	return syscall(SYS_recvfrom, fd, bytes, length, flags, NULL, NULL);
+}
+
+Standalone(handles, steady_exports_stop_asking_the_kernel)
+{
+	struct sample sample = make_sample();
+	int64_t deadline = now_ms() + PATIENCE_MS;
+
+	check_eq(receives > 0, !on_path("shm"));
+	do {
+		check_le(now_ms(), deadline);
+		receives = 0;
+		/* For more than two of the service thread's rounds. */
+		for (int64_t end = now_ms() + 1200; now_ms() < end && !receives; usleep(100))
+			check_ok(p2prma_region_export(sample.target.region, &sample.target.handle));
+	} while (receives);
 	check_ok(p2prma_context_close(sample.context));
 }

@@ -124,3 +124,23 @@ Standalone(containers, dev_shm_is_full_or_missing)
 {
 	expect_confined_peers_to_work(spoil_dev_shm, &(bool){false}, &(bool){true});
 }
+
+static void deny_new_rings(struct peer *self, void *unused)
+{
+	deny_call(SYS_memfd_create, EPERM);
+}
+
+Standalone(containers, a_fall_from_shm_to_tcp_is_a_warning_once)
+{
+	int log = log_open();
+	struct peer *origin = peer_spawn_prepared(ASLEEP, "paths=shm,tcp interface=lo", log_to, &log);
+
+	for (int i = 0; i < 2; i++) {
+		struct peer *owner = peer_spawn(ASLEEP, "paths=shm,tcp interface=lo");
+		struct target *target = target_open_in(owner, REGISTERED, EXCHANGE_LENGTH, READ_WRITE, NULL);
+
+		peer_call(owner, deny_new_rings, &i);
+		exchange_with(origin, target, "tcp");
+		expect_logged(log, "fell from shm to tcp", 1);
+	}
+}

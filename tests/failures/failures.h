@@ -47,7 +47,7 @@ struct attempt {
 	p2prma_remote *remote;
 	int status;
 	int64_t elapsed_ms;
-	char error[512];
+	char error[512], path[8];
 };
 void run_attempt(struct peer *self, void *attempt);
 void expect_attempt(struct peer *origin, struct attempt *attempt, int status);

@@ -175,3 +175,16 @@ Restoring(guest, an_interface_has_several_addresses, remove_wire)
 {
 	use_several_addresses();
 }
+
+Restoring(guest, an_rdma_device_gets_another_address, remove_wire)
+{
+	add_wire(false);
+	struct peer *owner = peer_spawn(ASLEEP, "interface=wire1");
+
+	run_command("ip address del 198.51.100.1/24 dev wire1");
+	run_command("ip address add 198.51.100.3/24 dev wire1");
+	run_command("ip neighbour replace 198.51.100.3 lladdr 02:00:00:00:00:01 dev wire2");
+	run_command("ip neighbour replace 198.51.100.2 lladdr 02:00:00:00:00:02 dev wire1");
+	check_soon(description_has(owner, "198.51.100.3, RDMA, in handles"));
+	exchange(peer_spawn(ASLEEP, "interface=wire2"), owner, "verbs");
+}

@@ -17,6 +17,6 @@ failure_programs = {
 foreach name, paths : failure_programs
   program = executable(name, name + '.c', dependencies: failures_dep)
   foreach path : paths
-    test('failures-' + name + '-' + path, program, suite: path, env: {'TEST_PATH': path}, kwargs: criterion_test)
+    test('failures-' + name + '-' + path, program, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test)
   endforeach
 endforeach

@@ -310,6 +310,77 @@ Standalone(owners, stopped_for_longer_than_the_timeout)
 	check_ok(p2prma_context_close(rig.context));
 }
 
+static void start_connecting(struct peer *self, void *argument)
+{
+	struct attempt *attempt = argument;
+
+	attempt->remote = remote_import(self->context, &attempt->handle);
+	check_ok(p2prma_put_signal(self->queue, attempt->remote, 0, "x", 1, 1));
+	check_error(p2prma_flush(self->queue, 50), ETIMEDOUT);
+}
+
+/* The origin is resumed first, and so finds its time up and still no answer. */
+Standalone(owners, stopped_with_the_whole_job_while_it_connects)
+{
+	char options[64];
+	int64_t timeout_ms = allowance_ms(2000);
+
+	snprintf(options, sizeof(options), "paths=%s,tcp timeout=%jd %s", test_path(), (intmax_t)timeout_ms / 1000,
+		 on_path("verbs") ? "" : "interface=lo");
+	struct peer *origin = peer_spawn(ASLEEP, options), *owner = peer_spawn(ASLEEP, options);
+	struct target *target = target_open_in(owner, REGISTERED, 8, READ_WRITE, NULL);
+	struct attempt attempt = {.handle = target->handle, .length = 8};
+
+	peer_stop(owner);
+	peer_call(origin, start_connecting, &attempt);
+	peer_stop(origin);
+	sleep_ms(timeout_ms + 500);
+	peer_resume(origin);
+	sleep_ms(timeout_ms / 3);
+	peer_resume(owner);
+	expect_attempt(origin, &attempt, 0);
+	check_contains(attempt.path, test_path());
+	check_eq(target_signal(target), 2);
+}
+
+static bool stop_before_hello;
+
+/* Takes the place of the C library's. A hello is the first thing that an origin sends with it. */
+ssize_t send(int fd, const void *bytes, size_t length, int flags)
+{
+	if (stop_before_hello && length > 3 && !memcmp(bytes, "p2i", 3)) {
+		stop_before_hello = false;
+		raise(SIGSTOP);
+	}
+	return sendto(fd, bytes, length, flags, NULL, 0);
+}
+
+static void attempt_and_stop(struct peer *self, void *attempt)
+{
+	stop_before_hello = true;
+	run_attempt(self, attempt);
+}
+
+Standalone(owners, drops_an_origin_that_is_stopped_before_its_hello)
+{
+	if (on_path("verbs"))
+		skip("its hello is part of the request");
+	int log = log_open();
+	struct peer *origin = peer_spawn(ASLEEP, on_path("shm") ? "paths=shm,tcp interface=lo" : NULL);
+	struct peer *owner =
+		peer_spawn_prepared(ASLEEP, "paths=shm,tcp interface=lo timeout=1 log=debug", log_to, &log);
+	struct target *target = target_open_in(owner, REGISTERED, 8, READ_WRITE, NULL);
+	struct attempt attempt = {.handle = target->handle, .length = 8};
+
+	peer_start(origin, attempt_and_stop, &attempt);
+	check_soon(lseek(log, 0, SEEK_END) > 0);
+	expect_logged(log, "dropped a caller", 1);
+	peer_resume(origin);
+	peer_finish(origin, &attempt);
+	check_ok(attempt.status);
+	check_contains(attempt.path, test_path());
+}
+
 /* Its service thread gets the same id as its predecessor's too. */
 static struct target *start_with_pid_100(struct rig *rig)
 {

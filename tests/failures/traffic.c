@@ -77,6 +77,10 @@ void run_attempt(struct peer *self, void *argument)
 	attempt->status = outcome(self->queue, posted);
 	attempt->elapsed_ms = now_ms() - start;
 	snprintf(attempt->error, sizeof(attempt->error), "%s", attempt->status ? p2prma_last_error() : "no error");
+	const char *path = "none";
+	if (!attempt->status)
+		check_ok(p2prma_remote_connect(self->queue, attempt->remote, 0, &path));
+	snprintf(attempt->path, sizeof(attempt->path), "%s", path);
 	free(source);
 }
 
