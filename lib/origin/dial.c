@@ -91,9 +91,7 @@ static int attempt(struct dial *dial, struct host *host, struct source *source, 
 {
 	if (!dial->channel) {
 		enum path_id id = (unsigned)__builtin_ctzg(dial->untried) / ADDRESS_SET_MAX;
-		if (!dial->hang_ups)
-			dial->way =
-				(unsigned)__builtin_ctzg((dial->untried & dial->near & ways_of(id)) ?: dial->untried);
+		dial->way = (unsigned)__builtin_ctzg((dial->untried & dial->near & ways_of(id)) ?: dial->untried);
 		dial->untried &= ~((uint64_t)1 << dial->way);
 		dial->attempt_deadline = deadline_after(dial->patience);
 		dial->attempts++;
