@@ -111,7 +111,8 @@ Standalone(options, the_port_is_the_one_asked_for)
 
 	isolate_network();
 	p2prma_context *context = context_open("paths=tcp port=4791");
-	check_ok(connect(socket(AF_INET, SOCK_STREAM, 0), (struct sockaddr *)&address, sizeof(address)));
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+	check(fd >= 0 && !connect(fd, (struct sockaddr *)&address, sizeof(address)));
 	check(p2prma_context_open("paths=tcp port=4791", &second) < 0);
 	check_contains(p2prma_last_error(), "4791");
 	check_ok(p2prma_context_close(context));

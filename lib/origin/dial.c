@@ -96,8 +96,8 @@ static int attempt(struct dial *dial, struct host *host, struct source *source, 
 		dial->attempt_deadline = deadline_after(dial->patience);
 		dial->attempts++;
 		struct path *path = host->paths[id];
-		int status = above_stdio(path->ops->connect(path, &dial->contact, dial->way % ADDRESS_SET_MAX, source,
-							    counters, &dial->channel));
+		int status = path->ops->connect(path, &dial->contact, dial->way % ADDRESS_SET_MAX, source, counters,
+						&dial->channel);
 		if (status)
 			return status;
 	}
@@ -129,7 +129,7 @@ int dial_step(struct dial *dial, struct peer *peer, struct source *source, struc
 			dial->slow = 0;
 			dial->patience *= 2;
 		}
-		int status = attempt(dial, peer->origin->host, source, counters);
+		int status = above_stdio(attempt(dial, peer->origin->host, source, counters)); /* For rdma-core. */
 		if (!status) {
 			report_choice(dial, peer);
 			return 0;

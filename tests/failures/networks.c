@@ -355,7 +355,7 @@ static void expect_port_closed(struct peer *self, void *address)
 	struct sockaddr_in where = {AF_INET, htons(7471), {inet_addr(address)}, {}};
 	int fd = socket(AF_INET, SOCK_STREAM, 0);
 
-	check(connect(fd, (struct sockaddr *)&where, sizeof(where)) && errno == ECONNREFUSED);
+	check(fd >= 0 && connect(fd, (struct sockaddr *)&where, sizeof(where)) && errno == ECONNREFUSED);
 	close(fd);
 }
 

@@ -66,6 +66,7 @@ static int call_owner(const struct scene *scene)
 	struct sockaddr_in loopback = {AF_INET, htons(scene->fields.contact.tcp_port), {htonl(INADDR_LOOPBACK)}, {0}};
 	int fd = socket(on_path("shm") ? AF_UNIX : AF_INET, SOCK_STREAM, 0);
 
+	check(fd >= 0);
 	uuid_format(&scene->hello.identity, stpcpy(local.sun_path + 1, "p2prma-"));
 	if (on_path("shm"))
 		check_ok(connect(fd, (struct sockaddr *)&local,
