@@ -9,5 +9,5 @@ test(
   executable('providers', 'providers.c', link_with: quirks, dependencies: harness_dep),
   suite: 'verbs',
   env: {'TEST_PATH': 'verbs'},
-  kwargs: criterion_test,
+  kwargs: harness_test,
 )
