@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #define VALUES 9
+#define CONTENDERS 3
 #define PAIRS (VALUES * VALUES)
 
 static const void *edge_values(unsigned type)
@@ -129,6 +130,7 @@ Scenario(atomics, long_arrays_fetch_every_element, ANY_MEMORY)
 
 struct words {
 	_Atomic uint64_t tickets, total;
+	_Atomic uint64_t present; /* How many are ready to contend, the owner included. */
 };
 
 struct contender {
@@ -136,6 +138,13 @@ struct contender {
 	const char *path;
 	uint64_t rounds, added, ticket_sum;
 };
+
+static void await_the_others(p2prma_queue *queue, p2prma_remote *remote)
+{
+	for (uint64_t add = 1, present = 0; present <= CONTENDERS; add = 0, sched_yield())
+		check_ok(outcome(queue,
+				 p2prma_fetch_add(queue, remote, offsetof(struct words, present), add, &present)));
+}
 
 /* Changes the total in three ways, and keeps account of what each really added. */
 static void contend(struct peer *self, void *argument)
@@ -147,7 +156,8 @@ static void contend(struct peer *self, void *argument)
 
 	check_ok(p2prma_remote_connect(self->queue, remote, PATIENCE_MS, &path));
 	check(!strcmp(path, me->path));
-	for (uint64_t round = 0; round < me->rounds; round++) {
+	await_the_others(self->queue, remote);
+	for (uint64_t round = 0, first_ticket = 0; round < me->rounds; round++) {
 		uint64_t ticket, seen, found, swapped_out;
 
 		check_ok(p2prma_fetch_add(self->queue, remote, 0, 1, &ticket));
@@ -163,13 +173,16 @@ static void contend(struct peer *self, void *argument)
 							  .previous = &swapped_out}));
 		me->added += 3 + (found == seen + 3 ? 5 : 0) + round - swapped_out;
 		me->ticket_sum += ticket;
+		first_ticket = round ? first_ticket : ticket;
+		/* It goes on until somebody else has taken a ticket between two of its own. */
+		me->rounds += round + 1 == me->rounds && ticket == first_ticket + round;
 	}
 	check_ok(outcome(self->queue, p2prma_put_signal(self->queue, remote, 0, NULL, 0, 1)));
 }
 
 static void contend_on(enum memory memory)
 {
-	static const char *const options[] = {"paths=shm", "paths=tcp interface=lo", NULL};
+	static const char *const options[CONTENDERS] = {"paths=shm", "paths=tcp interface=lo", NULL};
 	struct contender contenders[] = {{.path = "shm"}, {.path = "tcp"}, {.path = test_path()}};
 	struct target mine = {.memory = memory, .length = sizeof(struct words), .rights = READ_WRITE};
 	uint64_t tickets = 0, ticket_sum = 0, added = 0;
@@ -185,6 +198,7 @@ static void contend_on(enum memory memory)
 		contenders[i].rounds = scaled(2000);
 		peer_start(peers[i], contend, &contenders[i]);
 	}
+	words->present++;
 	while (p2prma_signal_read(mine.region) < COUNT_OF(peers)) {
 		for (int i = 0; i < 200; i++, tickets++, added++) {
 			ticket_sum += atomic_fetch_add(&words->tickets, 1);

@@ -117,6 +117,8 @@ Scenario(completions, each_cookie_comes_back_once_when_the_owner_dies, BOTH_MEMO
 		collect_all(rig->queue, &tally);
 		if (!connected)
 			check_eq(tally.failed, tally.submitted);
+		else if (rig->memory == REGISTERED || !on_path("shm")) /* Then an atomic needs the owner. */
+			check(tally.failed > 0);
 		int status = outcome(rig->queue, p2prma_put(rig->queue, target->remote, 0, "x", 1));
 		if (status != -EHOSTUNREACH)
 			check_eq(status, -ECONNRESET);

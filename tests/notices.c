@@ -162,8 +162,9 @@ Scenario(notices, the_inbox_holds_its_stated_depth_for_each_queue, BOTH_MEMORIES
 Scenario(notices, outlast_their_sender, 0)
 {
 	struct target *target = target_open(rig, 0, 0);
-	struct stream stream = {.to_receive = fill_inbox(rig->queue, target->remote, 0)};
+	struct stream stream = {.to_receive = P2PRMA_INBOX_DEPTH};
 
+	check_eq(fill_inbox(rig->queue, target->remote, 0), stream.to_receive);
 	check_ok(p2prma_context_close(rig->context));
 	rig->context = NULL;
 	peer_call(rig->owner, receive_rest, &stream);

@@ -207,14 +207,6 @@ static struct target *released_target(struct rig *rig)
 	return target;
 }
 
-static void expect_cancelled(p2prma_queue *queue, int accepted)
-{
-	if (accepted == 1)
-		check_eq(next_completion(queue).status, -ECANCELED);
-	else
-		check_eq(accepted, -ECANCELED);
-}
-
 Scenario(ordering, a_signal_never_vouches_for_lost_data, BOTH_MEMORIES | ASLEEP | POLLING)
 {
 	struct target *lost = released_target(rig);
@@ -231,26 +223,21 @@ Scenario(ordering, a_signal_never_vouches_for_lost_data, BOTH_MEMORIES | ASLEEP 
 				     .notice = "!",
 				     .notice_length = 1,
 				     .cookie = flag};
-		int posted = p2prma_put(rig->queue, lost->remote, 0, source, i < 2 ? 8 : ROOM);
 
-		/* A failure that comes back at once has been reported, and so cancels nothing. */
-		if (posted) {
-			check_eq(posted, -ESTALE);
-		} else {
-			int signal_accepted = p2prma_submit(rig->queue, &signal, 1);
-			int message_accepted = p2prma_submit(rig->queue, &message, 1);
-
-			check_ok(p2prma_put_signal(rig->queue, unrelated->remote, 0, NULL, 0, 1));
-			check_ok(outcome(other_queue, p2prma_put_signal(other_queue, flag->remote, 0, NULL, 0, 100)));
-			check_error(p2prma_flush(rig->queue, PATIENCE_MS), ESTALE);
-			expect_cancelled(rig->queue, signal_accepted);
-			expect_cancelled(rig->queue, message_accepted);
-			check_eq(target_signal(flag), 100);
-			check_eq(peer_receive(rig->owner, &notice, 0), 0);
-			check(target_signal(unrelated) > 0);
-		}
+		/* A failure that came back at once would have been reported, and leave nothing to test. */
+		check_ok(p2prma_put(rig->queue, lost->remote, 0, source, i < 2 ? 8 : ROOM));
+		check_eq(p2prma_submit(rig->queue, &signal, 1), 1);
+		check_eq(p2prma_submit(rig->queue, &message, 1), 1);
+		check_ok(p2prma_put_signal(rig->queue, unrelated->remote, 0, NULL, 0, 1));
+		check_ok(outcome(other_queue, p2prma_put_signal(other_queue, flag->remote, 0, NULL, 0, 100)));
+		check_error(p2prma_flush(rig->queue, PATIENCE_MS), ESTALE);
+		check_eq(next_completion(rig->queue).status, -ECANCELED);
+		check_eq(next_completion(rig->queue).status, -ECANCELED);
+		check_eq(target_signal(flag), 100);
+		check_eq(peer_receive(rig->owner, &notice, 0), 0);
+		check_eq(target_signal(unrelated), i + 1);
 		check_ok(outcome(rig->queue, p2prma_put_signal(rig->queue, flag->remote, 0, NULL, 0, 10)));
-		check_eq(target_signal(flag) % 100, 10);
+		check_eq(target_signal(flag), 110);
 	}
 }
 
@@ -266,7 +253,7 @@ Scenario(ordering, a_failure_with_a_cookie_cancels_nothing, BOTH_MEMORIES)
 	check_eq(next_completion(rig->queue).status, -ESTALE);
 }
 
-struct farewell {
+struct brief_owner {
 	struct target target;
 	p2prma_context *context;
 	bool by_notice, release_first;
@@ -274,25 +261,25 @@ struct farewell {
 
 static void open_briefly(struct peer *self, void *argument)
 {
-	struct farewell *farewell = argument;
+	struct brief_owner *brief = argument;
 
-	farewell->context = context_open(NULL);
-	target_create(farewell->context, &farewell->target);
-	fill_pattern(farewell->target.data, farewell->target.length, 1);
+	brief->context = context_open(NULL);
+	target_create(brief->context, &brief->target);
+	fill_pattern(brief->target.data, brief->target.length, 1);
 }
 
 static void close_when_told(struct peer *self, void *argument)
 {
-	struct farewell *farewell = argument;
+	struct brief_owner *brief = argument;
 	p2prma_notice notice;
 
-	if (farewell->by_notice)
-		check_eq(p2prma_notice_receive(farewell->context, &notice, 1, PATIENCE_MS), 1);
+	if (brief->by_notice)
+		check_eq(p2prma_notice_receive(brief->context, &notice, 1, PATIENCE_MS), 1);
 	else
-		await_signal(farewell->context, self->activity, farewell->target.region, 1);
-	if (farewell->release_first)
-		check_ok(p2prma_region_release(farewell->target.region));
-	check_ok(p2prma_context_close(farewell->context));
+		await_signal(brief->context, self->activity, brief->target.region, 1);
+	if (brief->release_first)
+		check_ok(p2prma_region_release(brief->target.region));
+	check_ok(p2prma_context_close(brief->context));
 }
 
 Scenario(ordering, the_owner_may_close_as_soon_as_it_hears, BOTH_MEMORIES | ASLEEP | POLLING)
@@ -301,22 +288,22 @@ Scenario(ordering, the_owner_may_close_as_soon_as_it_hears, BOTH_MEMORIES | ASLE
 	uint64_t random = 4;
 
 	for (size_t i = 0; i < 4 + scaled(40); i++) {
-		struct farewell farewell = {
+		struct brief_owner brief = {
 			.target = {.memory = rig->memory, .length = any_size(&random), .rights = READ_WRITE},
 			.by_notice = i & 2,
 			.release_first = random_below(&random, 2)};
 
-		peer_call(rig->owner, open_briefly, &farewell);
+		peer_call(rig->owner, open_briefly, &brief);
 		p2prma_op op = {.action = i & 1 ? P2PRMA_GET : P2PRMA_PUT,
-				.remote = remote_import(rig->context, &farewell.target.handle),
-				.count = farewell.target.length,
+				.remote = remote_import(rig->context, &brief.target.handle),
+				.count = brief.target.length,
 				.local = memset(local, 0, ROOM),
-				.signal_add = !farewell.by_notice,
-				.notice = farewell.by_notice ? "!" : NULL,
-				.notice_length = farewell.by_notice};
-		peer_start(rig->owner, close_when_told, &farewell);
+				.signal_add = !brief.by_notice,
+				.notice = brief.by_notice ? "!" : NULL,
+				.notice_length = brief.by_notice};
+		peer_start(rig->owner, close_when_told, &brief);
 		check_eq(p2prma_submit(rig->queue, &op, 1), 1);
-		peer_finish(rig->owner, &farewell);
+		peer_finish(rig->owner, &brief);
 		check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
 		if (op.action == P2PRMA_GET)
 			check_bytes(local, expected, op.count);

@@ -28,7 +28,8 @@ struct trial {
 	uint64_t random, notices_sent, notices_seen;
 	struct place places[PLACES];
 	struct pending pending[BATCH];
-	size_t count, fenced;
+	size_t count, fenced, fences;
+	unsigned actions_tried; /* A bit for each. */
 };
 
 static uint64_t below(struct trial *trial, uint64_t limit)
@@ -140,6 +141,7 @@ static void fence_if_needed(struct trial *trial, const struct pending *next)
 		if (trial->pending[i].first < next->end && next->first < trial->pending[i].end) {
 			check_ok(p2prma_fence(trial->queue));
 			trial->fenced = trial->count;
+			trial->fences++;
 			return;
 		}
 }
@@ -170,6 +172,7 @@ static void post_one(struct trial *trial)
 	}
 	fence_if_needed(trial, pending);
 	trial->count++;
+	trial->actions_tried |= 1U << (op->action - P2PRMA_PUT);
 	if (below(trial, 4) && post_simply(trial->queue, op))
 		return;
 	while ((accepted = p2prma_submit(trial->queue, op, 1)) == -EAGAIN)
@@ -203,6 +206,11 @@ static void settle(struct trial *trial, struct peer *owner)
 	}
 }
 
+static bool has_tried_everything(const struct trial *trial)
+{
+	return trial->actions_tried == (2U << (P2PRMA_XOR - P2PRMA_PUT)) - 1 && trial->fences && trial->notices_sent;
+}
+
 Scenario(random, operations_match_a_shadow_copy, ANY_OWNER)
 {
 	struct trial trial = {.queue = rig->queue,
@@ -216,11 +224,11 @@ Scenario(random, operations_match_a_shadow_copy, ANY_OWNER)
 		place->shadow = pattern(LENGTH, kind);
 		target_write(place->target, 0, place->shadow, LENGTH);
 	}
-	struct place *parent = &trial.places[rig->activity / BUSY];
+	struct place *parent = &trial.places[rig->activity == POLLING ? 2 : rig->activity == BUSY];
 	trial.places[3].target = target_slice(parent->target, slice_at, LENGTH / 2, READ_WRITE, rig->context);
 	trial.places[3].shadow = parent->shadow + slice_at;
 
-	for (size_t batch = 0; batch < scaled(400); batch++) {
+	for (size_t batch = 0; batch < scaled(400) || !has_tried_everything(&trial); batch++) {
 		for (size_t left = 1 + below(&trial, BATCH); left; left--)
 			post_one(&trial);
 		settle(&trial, rig->owner);

@@ -114,7 +114,7 @@ Scenario(runs, a_stale_one_leaves_its_neighbours_whole, ASLEEP | POLLING)
 	check_bytes(untouched, scratch(KIB), sizeof(untouched));
 }
 
-Scenario(runs, a_stale_one_cancels_a_short_signal_that_is_already_sent, ASLEEP | POLLING)
+Scenario(runs, a_stale_one_cancels_the_short_signal_behind_it, ASLEEP | POLLING)
 {
 	struct target *live = connected_target(rig, KIB, 1), *stale = connected_target(rig, KIB, 2);
 	uint64_t words[40] = {0};
@@ -127,6 +127,23 @@ Scenario(runs, a_stale_one_cancels_a_short_signal_that_is_already_sent, ASLEEP |
 	peer_resume(rig->owner);
 	check_error(p2prma_flush(rig->queue, PATIENCE_MS), ESTALE);
 	check_eq(target_signal(live), 1);
+}
+
+/* An origin may see for itself that a put is stale. An atomic on registered memory is always the owner's to refuse. */
+Scenario(runs, an_owner_cancels_a_signal_behind_a_loss_that_only_it_knows_of, ASLEEP | POLLING)
+{
+	struct target *live = connected_target(rig, KIB, 1), *stale = connected_target(rig, KIB, 2);
+	uint64_t previous;
+
+	check_ok(target_release(stale));
+	peer_stop(rig->owner);
+	check_ok(p2prma_fetch_add(rig->queue, stale->remote, 0, 1, &previous));
+	check_ok(p2prma_put_signal(rig->queue, live->remote, 0, "x", 1, 1));
+	check_eq(p2prma_flush(rig->queue, 0), -ETIMEDOUT);
+	check_eq(counter(rig->context, "errors"), 0);
+	peer_resume(rig->owner);
+	check_error(p2prma_flush(rig->queue, PATIENCE_MS), ESTALE);
+	check_eq(target_signal(live), 0);
 }
 
 Scenario(runs, fetch_adds_and_gets_share_one, ASLEEP | POLLING)
@@ -163,11 +180,11 @@ Scenario(runs, gets_see_nothing_of_a_put_behind_their_fence, ASLEEP | POLLING)
 /* More than any socket holds, and enough to be copied past the caches. */
 Scenario(runs, a_long_walk_in_odd_steps, BOTH_MEMORIES | ASLEEP | POLLING)
 {
-	size_t step = 70001, length = scaled(48 * MIB) / step * step;
-	struct target *target = connected_target(rig, length + 1, 0);
-	unsigned char *source = pattern(length + 3, 1), *back = scratch(length + 5);
 	/* On tcp an owner that is stopped fills the socket part of the way through a payload. */
 	bool stalls = on_path("tcp");
+	size_t step = 70001, length = (stalls ? 48 * MIB : scaled(48 * MIB)) / step * step;
+	struct target *target = connected_target(rig, length + 1, 0);
+	unsigned char *source = pattern(length + 3, 1), *back = scratch(length + 5);
 
 	if (stalls)
 		peer_stop(rig->owner);

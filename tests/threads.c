@@ -17,6 +17,13 @@ struct worker {
 };
 
 static atomic_bool finished;
+static atomic_size_t steps; /* What the other threads have done so far. */
+
+static void await_steps(size_t count)
+{
+	for (int64_t deadline = now_ms() + PATIENCE_MS; steps < count; sched_yield())
+		check_le(now_ms(), deadline);
+}
 
 static struct worker *start_workers(void *(*work)(void *), struct worker model)
 {
@@ -89,11 +96,13 @@ static void *churn(void *argument)
 {
 	struct worker *me = argument;
 	unsigned char buffer[64] = "";
+	int64_t deadline = now_ms() + 3 * PATIENCE_MS;
 
-	for (size_t i = 0; i < 200 * rounds() && !finished; i++) {
+	for (size_t i = 0; !finished; i++, steps++) {
 		p2prma_region *region, *slice;
 		p2prma_handle handle;
 
+		check_le(now_ms(), deadline);
 		if (me->index % 2)
 			check_ok(p2prma_region_alloc(me->context, 64 + i % 5000, READ_WRITE, &region));
 		else
@@ -121,12 +130,30 @@ static void stop_churn(struct peer *self, void *workers)
 	join_workers(*(struct worker **)workers);
 }
 
+static void read_steps(struct peer *self, void *count)
+{
+	*(size_t *)count = steps;
+}
+
+static size_t steps_of(struct peer *peer)
+{
+	size_t count = 0;
+
+	peer_call(peer, read_steps, &count);
+	return count;
+}
+
 Scenario(threads, regions_and_remotes_come_and_go_on_both_sides_during_transfers, BOTH_MEMORIES)
 {
 	struct worker *theirs = NULL, *ours = start_workers(churn, worker_for(rig, target_open(rig, 8, READ_WRITE)));
 
 	peer_call(rig->owner, start_churn, &theirs);
-	transfer_in_threads(rig);
+	for (bool overlapped = false; !overlapped;) {
+		size_t their_steps = steps_of(rig->owner), our_steps = steps;
+
+		transfer_in_threads(rig);
+		overlapped = steps > our_steps + THREADS && steps_of(rig->owner) > their_steps + THREADS;
+	}
 	peer_call(rig->owner, stop_churn, &theirs);
 	stop_churn(NULL, &ours);
 }
@@ -136,12 +163,13 @@ static void *put_until_revoked(void *argument)
 	struct worker *me = argument;
 	p2prma_queue *queue = queue_open(me->context);
 	void *source = memset(scratch(SHARE), 1, SHARE);
-	int status;
+	int status = 0;
 
-	do
+	for (size_t puts = 0; !status; puts++) {
+		steps += puts == 5;
 		status = outcome(queue, p2prma_put_signal(queue, me->target->remote, me->index * SHARE, source,
 							  me->index % 2 ? SHARE : 8, 1));
-	while (!status);
+	}
 	check_eq(status, -ESTALE);
 	check_ok(p2prma_queue_close(queue));
 	return NULL;
@@ -155,7 +183,7 @@ Scenario(threads, a_release_stops_them_all, ANY_MEMORY)
 		struct target *target = target_open(rig, THREADS * SHARE, READ_WRITE);
 		struct worker *workers = start_workers(put_until_revoked, worker_for(rig, target));
 
-		target_await_signal(target, 20);
+		await_steps((round + 1) * THREADS);
 		check_ok(target_release(target));
 		/* The memory is the owner's again, or goes to its next allocation. */
 		if (rig->memory == ALLOCATED)
@@ -169,6 +197,8 @@ Scenario(threads, a_release_stops_them_all, ANY_MEMORY)
 
 static void *flush_for_ever(void *queue)
 {
+	check_eq(p2prma_flush(queue, 1), -ETIMEDOUT);
+	steps++;
 	check_ok(p2prma_flush(queue, -1));
 	finished = true;
 	return NULL;
@@ -186,6 +216,7 @@ Standalone(threads, a_flush_waits_only_for_its_own_queue)
 	peer_stop(stopped);
 	check_ok(p2prma_fetch_add(rig.queue, stuck->remote, 0, 1, NULL));
 	check_ok(pthread_create(&thread, NULL, flush_for_ever, rig.queue));
+	await_steps(1);
 	transfer_in_threads(&rig);
 	check(!finished);
 	peer_resume(stopped);

@@ -2,6 +2,7 @@
 /* Plain puts and gets: sizes, alignments, and who owns a buffer when. */
 #include "harness.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #define MARGIN 128
@@ -68,7 +69,7 @@ Scenario(transfers, the_whole_region_to_its_last_byte, ANY_MEMORY)
 	}
 }
 
-Scenario(transfers, posting_waits_for_room_however_many_are_in_flight, BOTH_MEMORIES | ASLEEP | POLLING)
+Scenario(transfers, any_number_may_be_posted_before_a_flush, BOTH_MEMORIES | ASLEEP | POLLING)
 {
 	size_t count = scaled(50000), length = count * 24;
 	struct target *target = target_open(rig, length, READ_WRITE);
@@ -84,6 +85,31 @@ Scenario(transfers, posting_waits_for_room_however_many_are_in_flight, BOTH_MEMO
 	check_bytes(copy, source, length);
 }
 
+static void *resume_soon(void *peer)
+{
+	usleep(100'000);
+	peer_resume(peer);
+	return NULL;
+}
+
+Scenario(transfers, posting_waits_where_a_submit_is_refused, 0)
+{
+	struct target *target = target_open(rig, 8, READ_WRITE);
+	uint64_t one = 1, accepted = 0;
+	p2prma_op add = {.action = P2PRMA_ADD, .type = P2PRMA_U64, .remote = target->remote, .count = 1, .local = &one};
+	pthread_t thread;
+	int status;
+
+	peer_stop(rig->owner);
+	while ((status = p2prma_submit(rig->queue, &add, 1)) == 1)
+		check_le(++accepted, 10'000'000);
+	check_eq(status, -EAGAIN);
+	check_ok(pthread_create(&thread, NULL, resume_soon, rig->owner));
+	check_ok(outcome(rig->queue, p2prma_fetch_add(rig->queue, target->remote, 0, 1, NULL)));
+	check_ok(pthread_join(thread, NULL));
+	target_expect(target, 0, &(uint64_t){accepted + 1}, 8);
+}
+
 /* The first puts are posted before the connection exists, so they have to be kept somewhere. */
 Scenario(transfers, small_sources_are_free_at_once, BOTH_MEMORIES | ASLEEP | POLLING)
 {
@@ -91,6 +117,7 @@ Scenario(transfers, small_sources_are_free_at_once, BOTH_MEMORIES | ASLEEP | POL
 	struct target *target = target_open(rig, length, READ_WRITE);
 	unsigned char *expected = scratch(length), source[P2PRMA_COPY_MAX];
 
+	peer_stop(rig->owner);
 	for (size_t i = 0; i < 2 * P2PRMA_COPY_MAX; i++) {
 		size_t size = P2PRMA_COPY_MAX - i % P2PRMA_COPY_MAX, at = i * P2PRMA_COPY_MAX;
 
@@ -101,6 +128,10 @@ Scenario(transfers, small_sources_are_free_at_once, BOTH_MEMORIES | ASLEEP | POL
 		else
 			check_ok(p2prma_put_signal(rig->queue, target->remote, at, source, size, 1));
 		memset(source, 0xee, size);
+		if (i == P2PRMA_COPY_MAX / 2) {
+			check_eq(counter(rig->context, "connections.made"), 0);
+			peer_resume(rig->owner);
+		}
 	}
 	check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
 	target_expect(target, 0, expected, length);
@@ -161,8 +192,11 @@ Scenario(transfers, posted_work_survives_releasing_and_closing, BOTH_MEMORIES)
 	unsigned char *source = pattern(3 * part, 1);
 	p2prma_remote *brief = remote_import(rig->context, &target->handle);
 
+	peer_stop(rig->owner);
 	check_ok(p2prma_put(rig->queue, brief, 0, source, part));
 	p2prma_remote_release(brief);
+	check_eq(p2prma_flush(rig->queue, 0), -ETIMEDOUT);
+	peer_resume(rig->owner);
 	check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
 	target_expect(target, 0, source, part);
 

@@ -40,10 +40,10 @@ struct life {
 /* Shared by all the processes. */
 static struct board {
 	_Atomic size_t places[PLACES], life_count;
-	_Atomic uint64_t verified, refused;
+	_Atomic uint64_t verified, stale, lost; /* Operations. */
 	atomic_bool stopping;
 	struct life lives[LIVES_MAX];
-} * board;
+} *board;
 
 /* ---- Origins ---- */
 
@@ -167,7 +167,8 @@ static void judge(struct pending *pending)
 			fail("action %u gave %d, though its region's fate is %d: %s", pending->op.action, status,
 			     life->fate, p2prma_last_error());
 		pending->view->failed = true;
-		board->refused++;
+		board->stale += status == -ESTALE;
+		board->lost += lost;
 		return;
 	}
 	check(!pending->was_gone);
@@ -383,7 +384,9 @@ static void soak(void)
 	for (size_t origin = 0; origin < ORIGINS; origin++)
 		start_origin(&chaos, origin, 0);
 	int64_t end = now_ms() + 1000LL * round_seconds;
-	for (size_t blow = 1; (blow <= 16 || now_ms() < end) && board->life_count + PLACES < LIVES_MAX; blow++) {
+	for (size_t blow = 1; blow <= 16 || now_ms() < end || !board->stale || !board->lost; blow++) {
+		if (board->life_count + PLACES >= LIVES_MAX)
+			break;
 		await_work(&chaos);
 		if (blow % 16 == 6)
 			replace_origin(&chaos, random_below(&chaos.random, ORIGINS));
@@ -397,11 +400,12 @@ static void soak(void)
 		peer_call(chaos.origins[origin], join_workers, &origin);
 	for (size_t place = 0; place < PLACES; place++)
 		peer_call(chaos.owners[place % OWNERS], audit, &(size_t){board->places[place]});
-	check(board->refused);
+	check(board->stale && board->lost);
 	fprintf(stderr,
-		"%s, seed %ju: %ju operations verified and %ju refused; %zu regions revoked, %zu peers killed\n",
-		test_path(), (uintmax_t)round_seed, (uintmax_t)board->verified, (uintmax_t)board->refused,
-		chaos.revoked, chaos.killed);
+		"%s, seed %ju: %ju operations verified, %ju stale and %ju lost; %zu regions revoked, %zu peers "
+		"killed\n",
+		test_path(), (uintmax_t)round_seed, (uintmax_t)board->verified, (uintmax_t)board->stale,
+		(uintmax_t)board->lost, chaos.revoked, chaos.killed);
 }
 
 Standalone(soak, operations_match_a_model_while_peers_die_and_regions_go)
