@@ -15,15 +15,16 @@
 	each(cuStreamCreate) each(cuStreamDestroy) each(cuStreamSynchronize) \
 	each(cuEventCreate) each(cuEventDestroy) each(cuEventRecord) each(cuEventSynchronize) \
 	each(cuMemHostAlloc) each(cuMemFreeHost) each(cuMemcpyAsync) each(cuMemcpy2DAsync) each(cuMemRangeGetAttribute) \
-	each(cuMemGetAddressRange) each(cuIpcGetMemHandle) each(cuIpcOpenMemHandle) each(cuIpcCloseMemHandle)
+	each(cuMemGetAddressRange) each(cuIpcGetMemHandle) each(cuIpcOpenMemHandle) each(cuIpcCloseMemHandle) \
+	each(cuThreadExchangeStreamCaptureMode)
 /* clang-format on */
 
-_Static_assert(sizeof(CUipcMemHandle) == sizeof((struct gpu_ticket){0}.handle), "a ticket holds one");
-_Static_assert(CU_DEVICE_CPU == P2PRMA_HOST, "the driver's answers are used as devices");
+static_assert(sizeof(CUipcMemHandle) == sizeof((struct gpu_ticket){}.handle), "a ticket holds one");
+static_assert(CU_DEVICE_CPU == P2PRMA_HOST, "the driver's answers are used as devices");
 
 static struct {
 	REQUIRED_CALLS(CUDA_DECLARE)
-	/* NULL before CUDA 12.2. */
+	/* null before CUDA 12.2. */
 	CUDA_DECLARE(cuMemAdvise_v2)
 	CUDA_DECLARE(cuMemPrefetchAsync_v2)
 } cuda;
@@ -51,7 +52,7 @@ static struct cuda_gpu *cuda_of(struct gpu *gpu)
 
 static int cuda_fault(CUresult result, const char *doing)
 {
-	const char *text = NULL;
+	const char *text = nullptr;
 	if (!result)
 		return 0;
 	cuda.cuGetErrorString(result, &text);
@@ -61,16 +62,28 @@ static int cuda_fault(CUresult result, const char *doing)
 	return fault(code, "CUDA could not %s: %s (error %d)", doing, text ?: "no reason given", (int)result);
 }
 
-/* Evaluates `calls` in the GPU's context, and leaves this thread's own as it was. */
-#define in_context(gpu, doing, calls)                                                                                  \
+/* Evaluates `calls`. In any other mode, one that allocates or waits would spoil a graph that some thread is capturing.
+ */
+#define in_relaxed_mode(doing, calls)                                                                                  \
 	({                                                                                                             \
-		CUresult result_ = cuda.cuCtxPushCurrent(cuda_of(gpu)->context);                                       \
-		if (!result_) {                                                                                        \
-			result_ = (calls);                                                                             \
-			cuda.cuCtxPopCurrent(&(CUcontext){NULL});                                                      \
+		CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;                                            \
+		CUresult outcome_ = cuda.cuThreadExchangeStreamCaptureMode(&mode_);                                    \
+		if (!outcome_) {                                                                                       \
+			outcome_ = (calls);                                                                            \
+			cuda.cuThreadExchangeStreamCaptureMode(&mode_);                                                \
 		}                                                                                                      \
-		cuda_fault(result_, doing);                                                                            \
+		cuda_fault(outcome_, doing);                                                                           \
 	})
+
+static CUresult pop_context(CUresult result)
+{
+	cuda.cuCtxPopCurrent(&(CUcontext){});
+	return result;
+}
+
+/* The same in the GPU's context, and leaves this thread's own as it was. */
+#define in_context(gpu, doing, calls)                                                                                  \
+	in_relaxed_mode(doing, cuda.cuCtxPushCurrent(cuda_of(gpu)->context) ?: pop_context(calls))
 
 static CUresult enqueue_rows(const struct tile *tile, char *target, CUstream stream)
 {
@@ -174,7 +187,7 @@ static int ticket_issue(struct gpu *gpu, char *address, struct gpu_ticket *ticke
 {
 	CUdeviceptr base = 0;
 	int status = in_context(gpu, "share it",
-				cuda.cuMemGetAddressRange(&base, NULL, (uintptr_t)address)
+				cuda.cuMemGetAddressRange(&base, nullptr, (uintptr_t)address)
 					?: cuda.cuIpcGetMemHandle((CUipcMemHandle *)ticket->handle, base));
 	ticket->process = this_process;
 	ticket->base = (char *)(uintptr_t)base;
@@ -190,7 +203,7 @@ static int ticket_map(struct gpu *gpu, const struct gpu_ticket *ticket, char **b
 			     : in_context(gpu, "map the owner's device memory",
 					  cuda.cuIpcOpenMemHandle(&mapped, *(const CUipcMemHandle *)ticket->handle,
 								  CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
-	*base = status ? NULL : (char *)(uintptr_t)mapped;
+	*base = status ? nullptr : (char *)(uintptr_t)mapped;
 	return status;
 }
 
@@ -208,7 +221,7 @@ static void close_gpu(struct gpu *gpu)
 	if (own->hints)
 		in_context(gpu, "destroy a stream", cuda.cuStreamDestroy(own->hints));
 	if (own->retained)
-		cuda.cuDevicePrimaryCtxRelease(own->device);
+		in_relaxed_mode("release a device", cuda.cuDevicePrimaryCtxRelease(own->device));
 	free(own);
 }
 
@@ -226,9 +239,9 @@ static int open_gpu(CUcontext context, int ordinal, bool managed, struct gpu **o
 	};
 	int status = 0;
 	if (!context) {
-		status = cuda_fault(cuda.cuDeviceGet(&own->device, ordinal)
-					    ?: cuda.cuDevicePrimaryCtxRetain(&own->context, own->device),
-				    "find the memory's device");
+		status = in_relaxed_mode("find the memory's device",
+					 cuda.cuDeviceGet(&own->device, ordinal)
+						 ?: cuda.cuDevicePrimaryCtxRetain(&own->context, own->device));
 		own->retained = !status;
 	}
 	status = status
@@ -259,7 +272,7 @@ static never_inline int ask_driver(struct gpu **known, char *address, size_t len
 {
 	unsigned type = 0, managed = 0;
 	int ordinal = 0;
-	CUcontext context = NULL;
+	CUcontext context = nullptr;
 	CUdeviceptr start = 0;
 	size_t size = 0;
 	CUpointer_attribute questions[] = {
@@ -296,7 +309,7 @@ static void name_this_process(void)
 static never_inline void search(unsigned long long loads)
 {
 	pthread_mutex_lock(&search_lock);
-	void *library = state == ABSENT ? dlopen(CUDA_LIBRARY, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+	void *library = state == ABSENT ? dlopen(CUDA_LIBRARY, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
 #define AND_RESOLVE(call) &&cuda_resolve(cuda, library, call)
 	if (library REQUIRED_CALLS(AND_RESOLVE)) {
 		(void)cuda_resolve(cuda, library, cuMemAdvise_v2);
@@ -309,9 +322,8 @@ static never_inline void search(unsigned long long loads)
 	pthread_mutex_unlock(&search_lock);
 }
 
-static int count_loads(struct dl_phdr_info *first, size_t size, void *loads)
+static int count_loads(struct dl_phdr_info *first, size_t, void *loads)
 {
-	(void)size;
 	*(unsigned long long *)loads = first->dlpi_adds;
 	return 1;
 }

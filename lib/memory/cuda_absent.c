@@ -4,12 +4,8 @@
 
 const char gpu_support[] = "not in this build, which takes all memory for host memory; rebuild with -Dcuda=enabled";
 
-int gpu_identify(struct gpu **known, char *address, size_t length, struct gpu **gpu)
+int gpu_identify(struct gpu **, char *, size_t, struct gpu **)
 {
-	(void)known;
-	(void)address;
-	(void)length;
-	(void)gpu;
 	return P2PRMA_MEMORY_HOST;
 }
 

@@ -11,6 +11,6 @@
 #define CUDA_LIBRARY "libcuda.so.1"
 
 #define CUDA_QUOTE(symbol) #symbol
-#define CUDA_DECLARE(call) __typeof__(call) *call;
+#define CUDA_DECLARE(call) typeof(call) *call;
 /* Gives whether the library has it. */
-#define cuda_resolve(table, library, call) ((table).call = (__typeof__(call) *)dlsym(library, CUDA_QUOTE(call)))
+#define cuda_resolve(table, library, call) ((table).call = (typeof(call) *)dlsym(library, CUDA_QUOTE(call)))

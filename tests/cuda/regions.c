@@ -219,6 +219,43 @@ Scenario(cuda, closing_gives_everything_back_to_the_driver, 0)
 	check_eq(counts_in(NULL).mappings, 0);
 }
 
+static void begin_capture(struct peer *self, void *stream)
+{
+	check_ok(cuStreamCreate(stream, CU_STREAM_NON_BLOCKING));
+	check_ok(cuStreamBeginCapture(*(CUstream *)stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+}
+
+static void end_capture(struct peer *self, void *stream)
+{
+	CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+	check_ok(cuStreamEndCapture(*(CUstream *)stream, &(CUgraph){}));
+	check_ok(cuThreadExchangeStreamCaptureMode(&mode));
+	check_eq(mode, CU_STREAM_CAPTURE_MODE_GLOBAL);
+}
+
+/* The owner's calls are made by its service thread, and the origin's by the thread that captures. */
+Scenario(cuda, a_graph_capture_survives_the_library_s_calls, 0)
+{
+	struct buffer *remotes[] = {buffer_open(rig, rig->owner, DEVICE, MIB, READ_WRITE),
+				    buffer_open(rig, rig->owner, MANAGED, MIB, READ_WRITE)};
+	struct buffer local = {{.length = MIB, .data = cuda_allocate(DEVICE, MIB)}, DEVICE};
+	CUstream mine, theirs = nullptr;
+
+	cuda_copy(local.target.data, pattern(MIB, 1), MIB);
+	begin_capture(nullptr, &mine);
+	peer_call(rig->owner, begin_capture, &theirs);
+	check_ok(p2prma_region_register(rig->context, local.target.data, MIB, 0, &local.target.region));
+	for (size_t i = 0; i < 2 * COUNT_OF(remotes); i++)
+		check_ok(perform(rig->queue, transfer(i % 2 ? P2PRMA_GET : P2PRMA_PUT, &local, remotes[i / 2])));
+	check_ok(p2prma_context_close(rig->context));
+	rig->context = nullptr;
+	peer_call(rig->owner, end_capture, &theirs);
+	end_capture(nullptr, &mine);
+	for (size_t i = 0; i < COUNT_OF(remotes); i++)
+		buffer_expect_pattern(remotes[i], 0, 1);
+}
+
 Standalone(cuda, a_driver_that_is_only_loaded_is_not_started)
 {
 	p2prma_context *context = context_open(NULL);

@@ -70,7 +70,9 @@ static LIST_HEAD(, allocation) allocations;
 static struct stand_in counts;
 static size_t used;
 static pid_t started_in;
-static _Thread_local unsigned context_depth;
+static thread_local unsigned context_depth;
+static thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+static bool capturing, capture_spoiled;
 
 struct stand_in *stand_in(void)
 {
@@ -99,6 +101,13 @@ static void unlock(const int *unused)
 	ENTER_WITHOUT_CONTEXT;                                                                                         \
 	if (!context_depth)                                                                                            \
 	return CUDA_ERROR_INVALID_CONTEXT
+/* For a call that allocates, frees or waits. During a capture in global mode, only a relaxed thread may make one. */
+#define ENTER_UNCAPTURABLE                                                                                             \
+	ENTER;                                                                                                         \
+	if (capturing && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL) {                                              \
+		capture_spoiled = true;                                                                                \
+		return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;                                                          \
+	}
 
 static struct allocation *find(CUdeviceptr pointer)
 {
@@ -244,7 +253,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 
 CUresult cuStreamSynchronize(CUstream stream)
 {
-	ENTER;
+	ENTER_UNCAPTURABLE;
 	if (stream)
 		run_until(stream, stream->started);
 	return CUDA_SUCCESS;
@@ -257,6 +266,33 @@ CUresult cuStreamDestroy(CUstream stream)
 	free(stream);
 	counts.objects--;
 	return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+	CUstreamCaptureMode before = capture_mode;
+
+	capture_mode = *mode;
+	*mode = before;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode)
+{
+	ENTER;
+	require(!capturing && mode == CU_STREAM_CAPTURE_MODE_GLOBAL,
+		"only one capture, in global mode, is stood in for");
+	capturing = true;
+	capture_spoiled = false;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
+{
+	ENTER;
+	capturing = false;
+	*graph = nullptr;
+	return capture_spoiled ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags)
@@ -276,7 +312,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
 
 CUresult cuEventSynchronize(CUevent event)
 {
-	ENTER;
+	ENTER_UNCAPTURABLE;
 	if (event->stream) {
 		run_until(event->stream, event->after);
 		counts.overlaps += event->stream->finished < event->stream->started;
@@ -312,7 +348,7 @@ static struct allocation *adopt(enum kind kind, int fd, size_t size)
 
 static CUresult allocate(enum kind kind, CUdeviceptr *pointer, size_t size)
 {
-	ENTER;
+	ENTER_UNCAPTURABLE;
 	if (!size)
 		return CUDA_ERROR_INVALID_VALUE;
 	require(kind != MANAGED || size <= CAPACITY - used, "more managed memory than the card has free");
@@ -326,7 +362,7 @@ static CUresult allocate(enum kind kind, CUdeviceptr *pointer, size_t size)
 
 static CUresult discard(CUdeviceptr pointer)
 {
-	ENTER;
+	ENTER_UNCAPTURABLE;
 	struct allocation *found = find(pointer);
 
 	require(found && (uintptr_t)found->address == pointer, "freeing what was not allocated");
@@ -430,7 +466,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
 
 CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute, CUdeviceptr pointer)
 {
-	ENTER;
+	ENTER_UNCAPTURABLE;
 	if (attribute != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS || !find(pointer) || find(pointer)->kind == POOL)
 		return CUDA_ERROR_NOT_SUPPORTED;
 	find(pointer)->sync_memops = *(const unsigned *)value;
@@ -445,7 +481,7 @@ static CUDA_MEMCPY2D one_row(CUdeviceptr to, CUdeviceptr from, size_t size)
 /* It does not wait for streams that don't block. */
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size)
 {
-	ENTER;
+	ENTER_UNCAPTURABLE;
 	perform(&(struct work){.copy = one_row(to, from, size)});
 	return CUDA_SUCCESS;
 }
@@ -481,7 +517,7 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *copy, CUstream stream)
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer)
 {
-	ENTER;
+	ENTER_UNCAPTURABLE;
 	struct allocation *found = find(pointer);
 
 	if (!found || found->kind != DEVICE || (uintptr_t)found->address != pointer)
@@ -493,7 +529,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer)
 
 CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle handle, unsigned flags)
 {
-	ENTER;
+	ENTER_UNCAPTURABLE;
 	struct allocation *found;
 	struct ipc ipc;
 	char name[64];
@@ -549,7 +585,7 @@ CUresult cuMemPrefetchAsync_v2(CUdeviceptr start, size_t length, CUmemLocation l
 
 CUresult cuMemAdvise_v2(CUdeviceptr start, size_t length, CUmem_advise advice, CUmemLocation location)
 {
-	ENTER;
+	ENTER_UNCAPTURABLE;
 	int device;
 	struct page *end, *page = pages_to_place(start, length, location, &device, &end);
 
