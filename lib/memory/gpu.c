@@ -5,8 +5,8 @@
 
 #include <stdlib.h>
 
-#define STAGE_PIECE (256 * KIB)
-#define GATHER_MIN (64 * KIB) /* Less is a fault or two. */
+constexpr size_t STAGE_PIECE = 256 * KIB;
+constexpr size_t GATHER_MIN = 64 * KIB; /* Less is a fault or two. */
 
 struct half {
 	struct gpu_buffer buffer;
@@ -40,9 +40,9 @@ int gpu_apply(const struct tile *tile, char *target)
 {
 	struct gpu *gpu = tile->gpu;
 	gather(tile);
-	int status = gpu->driver->start_copy(gpu, tile, target, NULL);
+	int status = gpu->driver->start_copy(gpu, tile, target, nullptr);
 	/* Even after a failure, since some rows may be under way. */
-	return gpu->driver->wait(gpu, NULL) ?: status;
+	return gpu->driver->wait(gpu, nullptr) ?: status;
 }
 
 static void stage_free(struct gpu *gpu, struct stage *stage)
@@ -57,7 +57,7 @@ static int stage_take(struct gpu *gpu, struct stage **taken)
 {
 	pthread_mutex_lock(&gpu->lock);
 	struct stage *stage = *taken = gpu->spare_stages;
-	gpu->spare_stages = stage ? stage->next : NULL;
+	gpu->spare_stages = stage ? stage->next : nullptr;
 	pthread_mutex_unlock(&gpu->lock);
 	if (stage)
 		return 0;
@@ -126,7 +126,7 @@ char *stage_window(struct stage *stage, size_t done, size_t *length)
 		half = other;
 	}
 	*length = half->end - done;
-	return stage->status ? NULL : half->buffer.bytes + tile_bytes(&half->piece) - *length;
+	return stage->status ? nullptr : half->buffer.bytes + tile_bytes(&half->piece) - *length;
 }
 
 int stage_close(struct stage **closing, bool whole)
@@ -134,11 +134,11 @@ int stage_close(struct stage **closing, bool whole)
 	struct stage *stage = *closing;
 	if (!stage)
 		return 0;
-	*closing = NULL;
+	*closing = nullptr;
 	struct gpu *gpu = stage->tile.gpu;
 	if (whole && stage->tile.action == P2PRMA_GET)
 		start_copy(stage, &stage->halves[stage->current]);
-	int status = gpu->driver->wait(gpu, NULL) ?: stage->status;
+	int status = gpu->driver->wait(gpu, nullptr) ?: stage->status;
 	pthread_mutex_lock(&gpu->lock);
 	stage->next = gpu->spare_stages;
 	gpu->spare_stages = stage;

@@ -31,7 +31,7 @@ struct gpu {
 
 /* Any thread may call these. Those that give an int give 0 or a fault. */
 struct gpu_driver {
-	/* Both take the buffer that the copy uses, or NULL: then the wait is for all copies. */
+	/* Both take the buffer that the copy uses, or null: then the wait is for all copies. */
 	int (*start_copy)(struct gpu *gpu, const struct tile *tile, char *target, struct gpu_buffer *buffer);
 	int (*wait)(struct gpu *gpu, struct gpu_buffer *buffer);
 	/* The buffer starts zeroed, and is closed even after a failure. */
@@ -65,4 +65,4 @@ void gpu_after_fork(void);
 void gpus_close(struct gpu *known);
 
 /* Runs a put or get whose `local` is on a GPU, and waits for it. `target` may be any memory. */
-int gpu_apply(const struct tile *tile, char *target);
+[[nodiscard("the copy may have failed")]] int gpu_apply(const struct tile *tile, char *target);

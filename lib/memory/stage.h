@@ -8,10 +8,10 @@
 #include "memory/gpu.h"
 
 /* `local` is read if the tile is a put, and written if it is a get. Returns 0 or a fault. */
-int stage_open(const struct tile *tile, struct stage **stage);
+[[nodiscard("there may be no stage")]] int stage_open(const struct tile *tile, struct stage **stage);
 
 /*
- * Where the bytes after the first `done` are to be taken or left, and how many. Returns NULL if a copy has failed, and
+ * Where the bytes after the first `done` are to be taken or left, and how many. Returns null if a copy has failed, and
  * stage_close then says why.
  */
 char *stage_window(struct stage *stage, size_t done, size_t *length);
@@ -23,7 +23,7 @@ static inline char *tile_window(const struct tile *tile, struct stage *stage, si
 }
 
 /*
- * Takes NULL too, and leaves it. Afterwards no copy is under way and, if `whole` and it returns 0, GPU work sees all
+ * Takes null too, and leaves it. Afterwards no copy is under way and, if `whole` and it returns 0, GPU work sees all
  * that was written. If not `whole`, it starts no copy.
  */
 int stage_close(struct stage **stage, bool whole);
