@@ -24,9 +24,8 @@ static void before_fork()
 	LIST_FOREACH(context, &contexts, in_process) {
 		if (context->host.inherited)
 			continue;
-		pthread_mutex_lock(&context->owner.lock);
+		owner_before_fork(&context->owner);
 		pthread_mutex_lock(&context->origin.lock);
-		shares_before_fork(&context->owner.shares);
 	}
 	descriptors_before_fork();
 }
@@ -41,15 +40,13 @@ static void after_fork(bool in_child)
 	LIST_FOREACH(context, &contexts, in_process) {
 		if (context->host.inherited)
 			continue;
-		shares_after_fork(&context->owner.shares, in_child);
 		if (in_child) {
 			context->host.inherited = true;
-			context->owner.store.nonce = 0;
 			LIST_FOREACH(queue, &context->origin.queues, in_origin)
 				queue_make_inert(queue);
 		}
 		pthread_mutex_unlock(&context->origin.lock);
-		pthread_mutex_unlock(&context->owner.lock);
+		owner_after_fork(&context->owner, in_child);
 	}
 	pthread_mutex_unlock(&contexts_lock);
 }

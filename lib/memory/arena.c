@@ -3,151 +3,226 @@
 
 #include "base/error.h"
 
-#include <fcntl.h>
+#include <stdckdint.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 
-#define SEGMENT_MIN (4 * MIB)
-#define SEGMENT_MAX (1024 * MIB)
-#define SHARED_BLOCK_MAX ((size_t)CACHE_LINE << (ARENA_CLASSES - 1))
-#define RESIDENT_BLOCK_MAX (256 * KIB) /* Up to here, clearing a block is cheaper than faulting it in again. */
-
-/* A free block holds its own. */
-struct listed_block {
-	struct listed_block *next;
-	struct block block;
-};
-
-_Static_assert(sizeof(struct listed_block) <= CACHE_LINE, "it fits the smallest block");
+constexpr size_t SEGMENT_MIN = 4 * MIB;
+constexpr size_t SEGMENT_MAX = 1024 * MIB;
+constexpr size_t POOLED_BLOCK_MAX = 32 * MIB;
+/* Up to here, clearing a block is cheaper than faulting it in again. */
+constexpr size_t CACHED_BLOCK_MAX = (size_t)CACHE_LINE << (CACHED_CLASSES - 1);
+constexpr size_t CACHE_MAX = 16 * MIB;
 
 static unsigned size_class(size_t length)
 {
 	return length <= CACHE_LINE ? 0 : 64 - (unsigned)__builtin_clzll((length - 1) / CACHE_LINE);
 }
 
-static size_t block_size(size_t length)
+/* The smallest block keeps a whole page resident. */
+static size_t cache_cost(const struct block *block)
 {
-	return length > SHARED_BLOCK_MAX ? align_up(length, page_size()) : (size_t)CACHE_LINE << size_class(length);
+	return MAX(block->size, page_size());
 }
 
-static void push(struct listed_block **list, struct listed_block *entry, const struct block *block)
+static bool can_map(size_t size, int protection, int flags)
 {
-	*entry = (struct listed_block){.next = *list, .block = *block};
-	*list = entry;
+	void *address = mmap(nullptr, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
+	return address != MAP_FAILED && !munmap(address, size);
 }
 
-static int add_segment(struct arena *arena, size_t least)
+/*
+ * The kernel grants a memfd any size, and kills a process later, so ask it for private memory instead. Two of its
+ * limits are on the sum: ulimit -d, which counts nothing of a memfd, and strict overcommit, which counts the touched
+ * pages.
+ */
+static bool malloc_would_grant(const struct arena *arena, size_t size)
 {
-	struct listed_block *entry = malloc(sizeof(*entry));
-	if (!entry)
-		return fault(ENOMEM, "out of memory");
-	size_t size = arena->segments ? MIN(2 * arena->segments->block.segment.size, SEGMENT_MAX) : SEGMENT_MIN;
-	struct block whole = {0};
-	int status = store_grow(arena->store, MAX(size, least), &whole.segment);
+	struct rlimit data;
+	struct stat file;
+	size_t sum = arena->mapped + size;
+	if (!getrlimit(RLIMIT_DATA, &data) && data.rlim_cur == RLIM_INFINITY && !fstat(arena->store->fd, &file))
+		sum -= MIN(arena->mapped, (size_t)file.st_blocks * S_BLKSIZE);
+	/* The last is for ulimit -v, which would count the segments twice. */
+	return can_map(size, PROT_WRITE, 0) && (can_map(sum, PROT_WRITE, MAP_NORESERVE) || !can_map(sum, PROT_NONE, 0));
+}
+
+static int add_segment(struct arena *arena, enum pool pool, size_t size)
+{
+	if (!malloc_would_grant(arena, size))
+		return fault(ENOMEM, "the system refuses %zu more bytes of memory; check free, ulimit -v and ulimit -d",
+			     size);
+	struct arena_segment *home = calloc(1, sizeof(*home));
+	int status = home && extents_give(&home->free, 0, size) ? store_grow(arena->store, size, &home->segment)
+								: fault(ENOMEM, "out of memory");
 	if (status) {
-		free(entry);
+		free(home ? home->free : nullptr);
+		free(home);
 		return status;
 	}
-	push(&arena->segments, entry, &whole);
-	arena->used = 0;
+	arena->mapped += size;
+	LIST_INSERT_HEAD(&arena->pools[pool], home, in_pool);
 	return 0;
 }
 
-int arena_take(struct arena *arena, size_t length, struct block *block)
+static void forget_segment(struct arena *arena, struct arena_segment *home)
 {
-	block->length = length;
-	if (length > SHARED_BLOCK_MAX) {
-		int status = store_grow(arena->store, length, &block->segment);
-		block->address = status ? NULL : block->segment.address;
-		return status;
-	}
-	struct listed_block **list = &arena->free_lists[size_class(length)], *reused = *list;
-	if (reused) {
-		*list = reused->next;
-		block->address = reused->block.address;
-		block->segment = reused->block.segment;
-		memset(reused, 0, sizeof(*reused));
-		return 0;
-	}
-	size_t size = block_size(length), start = align_up(arena->used, size);
-	if (!arena->segments || start + size > arena->segments->block.segment.size) {
-		int status = add_segment(arena, size);
-		if (status)
-			return status;
-		start = 0;
-	}
-	arena->used = start + size;
-	block->segment = arena->segments->block.segment;
-	block->address = block->segment.address + start;
-	return 0;
+	arena->mapped -= home->segment.size;
+	LIST_REMOVE(home, in_pool);
+	extents_close(home->free);
+	free(home);
 }
 
-static struct flock range_lock(short type, uint64_t offset, size_t length)
+static void free_block(struct arena *arena, struct block *block)
 {
-	return (struct flock){.l_type = type, .l_start = (off_t)offset, .l_len = (off_t)MAX(length, 1)};
-}
-
-int arena_hold(struct store_header *header, int fd, uint64_t offset, size_t length)
-{
-	atomic_store(&header->ever_mapped, true); /* Pairs with the load in is_held, which follows slot_revoke. */
-	struct flock lock = range_lock(F_RDLCK, offset, length);
-	return fcntl(fd, F_OFD_SETLK, &lock) ? system_fault("lock the owner's pages") : 0;
-}
-
-static bool is_held(struct arena *arena, const struct block *block)
-{
-	if (!atomic_load(&arena->store->header->ever_mapped))
-		return false;
-	struct flock lock = range_lock(F_WRLCK, block_offset(block), block->length);
-	return fcntl(arena->store->fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK;
-}
-
-static void recycle(struct arena *arena, const struct block *block)
-{
-	if (block->length <= RESIDENT_BLOCK_MAX)
-		memset(block->address, 0, block_size(block->length));
-	else
-		store_discard(arena->store, block_offset(block), block_size(block->length));
-	if (block->length > SHARED_BLOCK_MAX)
-		munmap(block->address, block->segment.size);
-	else
-		push(&arena->free_lists[size_class(block->length)], (struct listed_block *)block->address, block);
-}
-
-void arena_give(struct arena *arena, const struct block *block)
-{
-	if (!is_held(arena, block)) {
-		recycle(arena, block);
+	struct arena_segment *home = block->home;
+	size_t page = page_size(), start = block->start, end = start + block->size;
+	if (block->size < page)
+		memset(block_address(block), 0, block->size);
+	const struct interval *extent = extents_give(&home->free, start, block->size);
+	free(block);
+	if (extent && extent->end - extent->start == home->segment.size) {
+		store_unmap(arena->store, &home->segment);
+		forget_segment(arena, home);
 		return;
 	}
-	/* With no memory to note it, the block stays out of use until the context closes. */
-	struct listed_block *entry = malloc(sizeof(*entry));
-	if (entry)
-		push(&arena->held, entry, block);
+	/* The block's pages that nothing else uses. */
+	start = MAX(align_down(start, page), align_up(extent ? extent->start : start, page));
+	end = MIN(align_up(end, page), align_down(extent ? extent->end : end, page));
+	if (start < end)
+		store_discard(arena->store->fd, home->segment.offset + start, end - start);
 }
 
-void arena_tend(struct arena *arena)
+static struct block *pop(struct block_list *list)
 {
-	for (struct listed_block **link = &arena->held, *entry; (entry = *link);) {
-		if (is_held(arena, &entry->block)) {
-			link = &entry->next;
-			continue;
-		}
-		recycle(arena, &entry->block);
-		*link = entry->next;
-		free(entry);
+	struct block *block = SLIST_FIRST(list);
+	if (block)
+		SLIST_REMOVE_HEAD(list, in_list);
+	return block;
+}
+
+void arena_retire(struct arena *arena, struct block *block)
+{
+	SLIST_INSERT_HEAD(&arena->retired, block, in_list);
+}
+
+static struct block *uncache(struct arena *arena, unsigned class)
+{
+	struct block *block = pop(&arena->cache[class]);
+	arena->cached -= block ? cache_cost(block) : 0;
+	return block;
+}
+
+static void retire_cache(struct arena *arena, unsigned kept_classes)
+{
+	for (unsigned class = 0; class < CACHED_CLASSES; class++)
+		for (struct block *block; !(kept_classes >> class & 1) && (block = uncache(arena, class));)
+			arena_retire(arena, block);
+}
+
+void arena_age(struct arena *arena)
+{
+	retire_cache(arena, arena->busy_classes);
+	arena->busy_classes = 0;
+}
+
+bool arena_trim(struct arena *arena)
+{
+	struct block *block = SLIST_FIRST(&arena->retired);
+	if (block && block->size - block->discarded > PAGES_STEP) {
+		store_discard(arena->store->fd, block_offset(block) + block->discarded, PAGES_STEP);
+		block->discarded += PAGES_STEP;
+	} else if (block) {
+		free_block(arena, pop(&arena->retired));
 	}
+	return block;
+}
+
+/* Finds room for a block that has its size. */
+static int place(struct arena *arena, struct block *block)
+{
+	while (arena_trim(arena))
+		;
+	enum pool pool = block->size < page_size()	   ? POOL_LINES
+			 : block->size <= POOLED_BLOCK_MAX ? POOL_PAGES
+							   : POOL_HUGE;
+	size_t least = align_up(block->size, page_size()), size = SEGMENT_MIN;
+	if (pool != POOL_HUGE) {
+		LIST_FOREACH(block->home, &arena->pools[pool], in_pool) {
+			if (extents_take(&block->home->free, block->size, &block->start))
+				return 0;
+			size = MIN(size + block->home->segment.size, SEGMENT_MAX);
+		}
+	}
+	/* Near a limit, a smaller segment may still be had. */
+	int status;
+	while ((status = add_segment(arena, pool, MAX(size, least))) && size > least)
+		size = align_down(size / 2, page_size());
+	block->home = LIST_FIRST(&arena->pools[pool]);
+	return status ?: extents_take(&block->home->free, block->size, &block->start) ? 0 : -ENOMEM;
+}
+
+/* A core dump faults in all that it has, so it gets only as much of a segment as has been used. */
+static void include_in_dumps(const struct block *block)
+{
+	struct arena_segment *home = block->home;
+	if (block->start + block->size <= home->dumped)
+		return;
+	size_t end = MIN(align_up(block->start + block->size, MIB), home->segment.size);
+	madvise(home->segment.address + home->dumped, end - home->dumped, MADV_DODUMP);
+	home->dumped = end;
+}
+
+int arena_take(struct arena *arena, size_t length, struct block **taken)
+{
+	bool cacheable = length <= CACHED_BLOCK_MAX;
+	if (cacheable && (*taken = uncache(arena, size_class(length))))
+		return 0;
+	ptrdiff_t padded;
+	if (ckd_add(&padded, length, page_size() - 1))
+		return fault(ENOMEM, "%zu bytes are more than an address space has", length);
+	struct block *block = calloc(1, sizeof(*block));
+	if (!block)
+		return fault(ENOMEM, "out of memory");
+	block->size = cacheable ? (size_t)CACHE_LINE << size_class(length) : align_down((size_t)padded, page_size());
+	int status = place(arena, block);
+	if (status && arena->cached) {
+		retire_cache(arena, 0);
+		status = place(arena, block);
+	}
+	if (status) {
+		free(block);
+		return status;
+	}
+	include_in_dumps(block);
+	*taken = block;
+	return 0;
+}
+
+void arena_give(struct arena *arena, struct block *block)
+{
+	if (block->size > CACHED_BLOCK_MAX || arena->cached + cache_cost(block) > CACHE_MAX) {
+		free_block(arena, block);
+		return;
+	}
+	memset(block_address(block), 0, block->size);
+	arena->cached += cache_cost(block);
+	arena->busy_classes |= 1U << size_class(block->size);
+	SLIST_INSERT_HEAD(&arena->cache[size_class(block->size)], block, in_list);
 }
 
 void arena_close(struct arena *arena)
 {
-	for (struct listed_block *entry; (entry = arena->held); free(entry)) {
-		arena->held = entry->next;
-		if (entry->block.length > SHARED_BLOCK_MAX)
-			munmap(entry->block.address, entry->block.segment.size);
-	}
-	for (struct listed_block *entry; (entry = arena->segments); free(entry)) {
-		arena->segments = entry->next;
-		munmap(entry->block.segment.address, entry->block.segment.size);
+	retire_cache(arena, 0);
+	while (arena_trim(arena))
+		;
+	for (enum pool pool = 0; pool < POOL_COUNT; pool++) {
+		for (struct arena_segment *home = LIST_FIRST(&arena->pools[pool]), *next; home; home = next) {
+			next = LIST_NEXT(home, in_pool);
+			munmap(home->segment.address, home->segment.size);
+			forget_segment(arena, home);
+		}
 	}
 }

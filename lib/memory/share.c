@@ -1,19 +1,33 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 #include "memory/share.h"
 
+#include "base/descriptor.h"
 #include "base/error.h"
-#include "memory/pages.h"
 
+#include <fcntl.h>
+#include <linux/userfaultfd.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
-/* Pages move in steps of this size, so that the two copies together stay small. */
-#define STEP (8 * MIB)
+constexpr size_t HUGE_PAGE = 2 * MIB;
+constexpr int COLLAPSE_ADVICE = 25; /* MADV_COLLAPSE of Linux 6.1, which older headers lack. */
+
+/* Pages of one mapping that are in the store. */
+struct share {
+	struct interval range;
+	uint64_t offset;
+	char *home; /* An empty private mapping of the same size, which they return in. */
+};
+
+static struct share *share_of(struct interval *range)
+{
+	return container_of(range, struct share, range);
+}
 
 /* Whole pages hold their neighbours' bytes too, which is no business of a sanitizer's. */
-__attribute__((no_sanitize("address", "thread"))) static void copy_pages(char *to, const char *from, size_t size)
+[[gnu::no_sanitize("address", "thread")]] static void copy_pages(char *to, const char *from, size_t size)
 {
 	typedef uint64_t line __attribute__((vector_size(CACHE_LINE), may_alias));
 	for (size_t at = 0; at < size; at += sizeof(line)) {
@@ -26,100 +40,268 @@ __attribute__((no_sanitize("address", "thread"))) static void copy_pages(char *t
 	}
 }
 
-/* Puts the pages at `from` in the place of those at `to`. The system call, since libc's may be hooked as a free. */
-static int replace_pages(char *to, char *from, size_t size)
+static void empty_pages(char *address, size_t size)
 {
-	long moved = syscall(SYS_mremap, from, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, to);
-	return moved == -1 ? system_fault("remap pages") : 0;
+	if (madvise(address, size, MADV_DONTNEED)) /* It refuses locked ones. */
+		memset(address, 0, size);
 }
 
-/* Moves the contents of `size` bytes at `address` into `fresh`, which takes their place. Returns how many it moved. */
-static size_t migrate(char *address, char *fresh, size_t size, struct store *leaving, uint64_t offset)
+/* The system call, since libc's may be hooked as a free. */
+static bool remap(char *to, size_t size, char *from, size_t old_size, int flags)
 {
-	size_t done = 0;
-	for (size_t step; done < size; done += step) {
-		step = MIN(STEP, size - done);
-		copy_pages(fresh + done, address + done, step);
-		if (replace_pages(address + done, fresh + done, step)) {
-			munmap(fresh + done, size - done);
-			break;
-		}
-		if (leaving)
-			store_discard(leaving, offset + done, step);
+	return syscall(SYS_mremap, from, old_size, size, MREMAP_MAYMOVE | MREMAP_FIXED | flags, to) != -1;
+}
+
+/* Room for a copy of a mapping. If it is the process's lowest, its settings are quick to read. */
+static char *reserve_low_page(void)
+{
+	return mmap((void *)(64 * KIB), page_size(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
+
+/* Huge pages move whole only between addresses that agree below their size. */
+static size_t alignment_for(size_t size)
+{
+	return size >= HUGE_PAGE ? HUGE_PAGE : page_size();
+}
+
+static char *map_home(const char *address, size_t size)
+{
+	size_t unit = alignment_for(size), slack = unit - page_size();
+	char *room = map_private(size + slack);
+	if (!room)
+		return nullptr;
+	size_t lead = ((uintptr_t)address - (uintptr_t)room) % unit;
+	if (lead)
+		munmap(room, lead);
+	if (lead < slack)
+		munmap(room + lead + size, slack - lead);
+	return room + lead;
+}
+
+/* It stays open, since closing one visits every mapping. Holding up the kernel's own faults takes a privilege. */
+static int userfaults(struct shares *shares)
+{
+	for (int flags = 0; shares->userfaults < 0 && flags <= UFFD_USER_MODE_ONLY; flags += UFFD_USER_MODE_ONLY) {
+		shares->userfaults = descriptor_own((int)syscall(SYS_userfaultfd, O_CLOEXEC | flags));
+		ioctl(shares->userfaults, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API});
 	}
+	return shares->userfaults;
+}
+
+/*
+ * The kernel joins a mapping to its neighbours again only if it descends from theirs, and the one way to get such a
+ * descendant is to move a page out. That leaves zeros behind, so userfaultfd holds up readers until the page is back.
+ */
+static bool clone_mapping(struct shares *shares, char *clone, char *address)
+{
+	int fd = userfaults(shares);
+	struct uffdio_register watch = {.range = {(uintptr_t)address, page_size()},
+					.mode = UFFDIO_REGISTER_MODE_MISSING};
+	struct uffdio_copy refill = {.dst = (uintptr_t)address, .src = (uintptr_t)clone, .len = page_size()};
+	/* A mapping that was never written has no descent yet, and MREMAP_DONTUNMAP miscounts locked pages. */
+	if (fd < 0 || !pages_fault_in(address, 1, true) || munlock(address, page_size()) ||
+	    ioctl(fd, UFFDIO_REGISTER, &watch))
+		return false;
+	bool moved = remap(clone, page_size(), address, page_size(), MREMAP_DONTUNMAP);
+	bool missing = moved && ioctl(fd, UFFDIO_COPY, &refill);
+	ioctl(fd, UFFDIO_UNREGISTER, &watch.range);
+	if (missing)
+		copy_pages(address, clone, page_size());
+	if (moved)
+		empty_pages(clone, page_size());
+	return moved;
+}
+
+/* Reads the settings of the private mapping at `address` and, if it can, makes `home` a descendant of it. */
+static bool prepare_home(struct shares *shares, char *home, char *address, size_t size, struct page_settings *settings)
+{
+	bool locked = msync(address, page_size(), MS_INVALIDATE); /* The clone would not show it. */
+	if (locked && !page_settings_read(address, settings))
+		return false;
+	char *clone = reserve_low_page();
+	bool cloned = clone != MAP_FAILED && clone_mapping(shares, clone, address);
+	bool known = locked || page_settings_read(cloned ? clone : address, settings);
+	if (cloned && remap(home, size, clone, page_size(), 0))
+		return known;
+	munmap(clone, page_size());
+	return known && !cloned;
+}
+
+static void lock_as(const struct page_settings *settings, char *address, size_t size)
+{
+	if (page_settings_have(settings, " lo"))
+		mlock2(address, size, page_settings_have(settings, " lf") ? MLOCK_ONFAULT : 0);
+}
+
+/* Copies some pages into `fresh`, which takes their place. Few, so that the two copies together stay small. */
+static size_t move_step(char *address, char *fresh, size_t size, const struct page_settings *settings)
+{
+	size_t step = MIN(size, HUGE_PAGE - (uintptr_t)address % HUGE_PAGE);
+	copy_pages(fresh, address, step);
+	if (!remap(address, step, fresh, step, 0))
+		return 0;
+	/* By default a memfd gets huge pages in no other way. */
+	if (step == HUGE_PAGE && page_settings_have(settings, " hg"))
+		madvise(address, step, COLLAPSE_ADVICE);
+	lock_as(settings, address, step);
+	return step;
+}
+
+/* Moves pages of one mapping into `fresh`, which is the store at `offset`. Returns how many bytes. */
+static size_t share_mapping(struct shares *shares, char *address, size_t size, char *fresh, uint64_t offset)
+{
+	struct page_settings settings = {};
+	struct share *share = malloc(sizeof(*share));
+	char *home = share ? map_home(address, size) : nullptr;
+	size_t done = 0;
+	/* Shared memory can't be wiped on fork. */
+	if (home && prepare_home(shares, home, address, size, &settings) && !page_settings_have(&settings, " wf")) {
+		page_settings_apply(&settings, fresh, size);
+		for (size_t step = 1; step && done < size; done += step)
+			step = move_step(address + done, fresh + done, size - done, &settings);
+	}
+	if (home && done < size)
+		munmap(home + done, size - done);
+	if (!done) {
+		lock_as(&settings, address, page_size());
+		free(share);
+		return 0;
+	}
+	*share = (struct share){{.start = (uintptr_t)address, .end = (uintptr_t)address + done}, offset, home};
+	intervals_insert(&shares->pages, &share->range);
 	return done;
 }
 
-int share_return(struct shares *shares, struct share *share)
+static bool is_private(struct shares *shares, const char *address, size_t size)
 {
-	struct segment *segment = &share->segment;
-	char *fresh = map_private(segment->size);
-	if (!fresh)
-		return system_fault("map memory for the shared pages to return to");
-	size_t done = migrate(segment->address, fresh, segment->size, shares->store, segment->offset);
-	if (done < segment->size) {
-		*segment = (struct segment){segment->offset + done, segment->size - done, segment->address + done};
-		return -ENOMEM;
+	struct mapping mapping;
+	for (size_t done = 0; done < size; done += mapping.size) {
+		mapping = mapping_at(shares->maps, address + done);
+		if (!mapping.writable || !mapping.anonymous)
+			return false;
 	}
-	LIST_REMOVE(share, in_shares);
-	free(share);
-	return 0;
+	return true;
 }
 
-struct share *share_pages(struct shares *shares, char *address, size_t size)
+static void release_part(struct store *store, const struct segment *segment, size_t start, size_t end)
 {
-	if (!pages_are_private(address, size)) {
+	if (start < end)
+		store_unmap(store, &(struct segment){segment->offset + start, end - start, segment->address + start});
+}
+
+struct segment share_pages(struct shares *shares, char *address, size_t size)
+{
+	size_t unit = alignment_for(size), done = 0;
+	struct segment room;
+	if (!is_private(shares, address, size)) {
 		cause_set("the memory is not private and anonymous");
-		return NULL;
+		return (struct segment){};
 	}
-	struct share *share = calloc(1, sizeof(*share));
-	if (!share || store_grow(shares->store, size, &share->segment)) {
-		cause_set("out of memory");
-		free(share);
-		return NULL;
+	if (store_grow(shares->store, size + unit - page_size(), &room))
+		return (struct segment){};
+	size_t lead = ((uintptr_t)address - room.offset) % unit;
+	for (size_t moved = 1; moved && done < size; done += moved) {
+		size_t part = mapping_at(shares->maps, address + done).size;
+		moved = share_mapping(shares, address + done, MIN(part, size - done), room.address + lead + done,
+				      room.offset + lead + done);
 	}
-	share->segment.size = migrate(address, share->segment.address, size, NULL, 0);
-	share->segment.address = address;
-	if (!share->segment.size) {
-		free(share);
-		return NULL;
-	}
-	LIST_INSERT_HEAD(&shares->list, share, in_shares);
-	return share;
+	release_part(shares->store, &room, 0, lead);
+	release_part(shares->store, &room, lead + done, room.size);
+	if (!done)
+		cause_set("the pages are wiped on fork, or the process is short of memory or mappings");
+	return (struct segment){room.offset + lead, done, address};
 }
 
-struct share *share_split(struct share *share, char *at)
+/* Leaves a share, which is in no tree, without its first bytes. */
+static void advance(struct share *share, size_t size)
 {
-	struct share *upper = malloc(sizeof(*upper));
-	if (!upper)
-		return NULL;
-	size_t lower_size = (size_t)(at - share->segment.address);
-	*upper = *share;
-	upper->segment = (struct segment){share->segment.offset + lower_size, share->segment.size - lower_size, at};
-	share->segment.size = lower_size;
-	LIST_INSERT_AFTER(share, upper, in_shares);
-	return upper;
+	share->range.start += size;
+	share->offset += size;
+	share->home += size;
+}
+
+/* Returns what the share has of its first mapping, up to `end`, with the settings that the caller has left on it. */
+static bool return_mapping(struct shares *shares, struct share *share, uintptr_t end)
+{
+	char *address = (char *)share->range.start, *clone = reserve_low_page();
+	size_t size = mapping_at(shares->maps, address).size ?: SIZE_MAX, step = 0;
+	size = MIN(size, end - share->range.start);
+	struct page_settings settings;
+	bool cloned = clone != MAP_FAILED && remap(clone, page_size(), address, 0, 0);
+	if (page_settings_read(cloned ? clone : address, &settings))
+		page_settings_apply(&settings, share->home, size);
+	munmap(clone, page_size());
+	pages_reset_policy(address, size);
+	for (; size && (step = move_step((char *)share->range.start, share->home, size, &settings)); size -= step) {
+		store_recycle(shares->store, share->offset, step);
+		advance(share, step);
+	}
+	return step;
+}
+
+int share_return(struct shares *shares, struct interval *member, uintptr_t start, uintptr_t end)
+{
+	struct share *share = share_of(member), *lower = nullptr;
+	if (start > member->start && !(lower = malloc(sizeof(*lower))))
+		return fault(ENOMEM, "out of memory");
+	intervals_remove(&shares->pages, member);
+	if (lower) {
+		*lower = *share;
+		lower->range.end = start;
+		intervals_insert(&shares->pages, &lower->range);
+		advance(share, start - member->start);
+	}
+	int status = 0;
+	while (!status && member->start < end)
+		status = return_mapping(shares, share, end) ? 0 : system_fault("make shared pages private again");
+	if (member->start < member->end)
+		intervals_insert(&shares->pages, member);
+	else
+		free(share);
+	return status;
+}
+
+static struct interval *next_share(const struct shares *shares, const struct interval *last)
+{
+	return intervals_overlapping(shares->pages, last ? last->end : 0, UINT64_MAX);
+}
+
+/* It skips the store's holes, which reading would fill. */
+static void copy_home(const struct share *share, int store_fd)
+{
+	constexpr size_t piece = 64 * KIB;
+	size_t size = share->range.end - share->range.start;
+	for (size_t at = 0; at < size; at += piece) {
+		at = (size_t)lseek(store_fd, (off_t)(share->offset + at), SEEK_DATA) - share->offset;
+		if (at >= size)
+			return;
+		copy_pages(share->home + at, (char *)share->range.start + at, MIN(piece, size - at));
+	}
 }
 
 void shares_before_fork(struct shares *shares)
 {
-	struct share *share;
-	LIST_FOREACH(share, &shares->list, in_shares) {
-		share->snapshot = map_private(share->segment.size);
-		if (share->snapshot)
-			copy_pages(share->snapshot, share->segment.address, share->segment.size);
-	}
+	for (struct interval *range = nullptr; (range = next_share(shares, range));)
+		copy_home(share_of(range), shares->store->fd);
 }
 
 void shares_after_fork(struct shares *shares, bool in_child)
 {
-	struct share *share;
-	LIST_FOREACH(share, &shares->list, in_shares) {
-		const struct segment *segment = &share->segment;
-		if (!in_child && share->snapshot)
-			munmap(share->snapshot, segment->size);
-		/* With no copy to be had, the child at least must not write to its parent's memory. */
-		if (in_child && (!share->snapshot || replace_pages(segment->address, share->snapshot, segment->size)))
-			mprotect(segment->address, segment->size, PROT_READ);
+	for (struct interval *range = nullptr; (range = next_share(shares, range));) {
+		char *address = (char *)range->start, *home = share_of(range)->home;
+		size_t size = range->end - range->start;
+		if (!in_child)
+			empty_pages(home, size);
+		else if (!remap(address, size, home, size, 0)) /* It at least must not write to its parent's memory. */
+			mprotect(address, size, PROT_READ);
 	}
+}
+
+void shares_close(struct shares *shares)
+{
+	for (struct interval *range; (range = shares->pages); free(share_of(range))) {
+		intervals_remove(&shares->pages, range);
+		munmap(share_of(range)->home, range->end - range->start);
+	}
+	descriptor_close(shares->userfaults);
 }

@@ -1,31 +1,27 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* P2PRMA_SHARE_PAGES: moves a caller's pages into the store at the same address, and back. */
+/* P2PRMA_SHARE_PAGES: moves a caller's pages into the store at the same address, and back. Threads may read meanwhile.
+ */
 #pragma once
 
 #include "memory/store.h"
 
-/* A run of pages that are in the store now. */
-struct share {
-	LIST_ENTRY(share) in_shares;
-	struct segment segment;
-	bool orphaned;	/* Its region is gone, and it waits for those that overlap it. */
-	char *snapshot; /* During a fork: the child's copy. */
-};
-
-/* The owner's lock guards it. */
+/* Its user serialises the calls. */
 struct shares {
 	struct store *store;
-	LIST_HEAD(, share) list;
+	struct interval *pages; /* Those that are in the store now, by address. */
+	int maps;		/* From pages_open_maps. */
+	int userfaults;		/* -1 until it is needed. */
 };
 
-/* Whole pages. Returns NULL with a fault, and the pages as they were, if they can't be shared. */
-struct share *share_pages(struct shares *shares, char *address, size_t size);
+/* Takes whole pages. Returns the prefix that it moved; if that is empty, with a fault. */
+struct segment share_pages(struct shares *shares, char *address, size_t size);
 
-/* Cuts a share at a page boundary inside it, and returns the upper part, or NULL. */
-struct share *share_split(struct share *share, char *at);
+/* Makes whole pages of one member of `pages` private again. */
+[[nodiscard("they may still be shared")]] int share_return(struct shares *shares, struct interval *member,
+							   uintptr_t start, uintptr_t end);
 
-/* Makes the pages private again, and frees the share. */
-int share_return(struct shares *shares, struct share *share);
-
+/* A forked child gets private copies. */
 void shares_before_fork(struct shares *shares);
 void shares_after_fork(struct shares *shares, bool in_child);
+
+void shares_close(struct shares *shares);

@@ -9,33 +9,33 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-_Static_assert(sizeof(struct slot) == 2 * CACHE_LINE, "peers share this layout");
+static_assert(sizeof(struct slot) == 2 * CACHE_LINE, "peers share this layout");
 
-static bool change_users(struct slot *slot, uint64_t key, int change)
+bool keyed_count_add(_Atomic uint64_t *word, uint64_t key, int change)
 {
-	uint64_t users = load_relaxed(&slot->users);
+	uint64_t seen = load_relaxed(word);
 	do {
-		if (users >> 32 != (uint32_t)key)
+		if (seen >> 32 != (uint32_t)key)
 			return false;
-	} while (!atomic_compare_exchange_weak(&slot->users, &users, users + (uint64_t)change));
+	} while (!atomic_compare_exchange_weak(word, &seen, seen + (uint64_t)change));
 	return true;
 }
 
 bool slot_join(struct slot *slot, uint64_t key)
 {
-	return change_users(slot, key, 1);
+	return keyed_count_add(&slot->users, key, 1);
 }
 
 void slot_leave(struct slot *slot, uint64_t key)
 {
-	change_users(slot, key, -1);
+	keyed_count_add(&slot->users, key, -1);
 }
 
 int slots_take(struct slots *slots, uint32_t *index)
 {
-	if (slots->free_list) {
-		*index = slots->free_list - 1;
-		slots->free_list = slots_at(slots, *index)->next_free;
+	uint64_t lowest;
+	if (extents_take(&slots->free, 1, &lowest)) {
+		*index = (uint32_t)lowest;
 		return 0;
 	}
 	*index = load_relaxed(&slots->count);
@@ -56,14 +56,22 @@ int slots_take(struct slots *slots, uint32_t *index)
 
 void slots_give(struct slots *slots, uint32_t index)
 {
-	slots_at(slots, index)->next_free = slots->free_list;
-	slots->free_list = index + 1;
+	const struct interval *extent = extents_give(&slots->free, index, 1);
+	uint64_t per_page = page_size() / sizeof(struct slot), first = align_down(index, per_page);
+	uint64_t chunk_offset = load_relaxed(&slots->store->header->chunk_offsets[slot_chunk(index)]);
+	if (extent && extent->start <= first && extent->end >= first + per_page)
+		store_discard(slots->store->fd, chunk_offset + slot_place((uint32_t)first) * sizeof(struct slot),
+			      page_size());
 }
 
 void slots_close(struct slots *slots)
 {
-	for (unsigned chunk = 0; chunk < SLOT_CHUNKS && slots->chunks[chunk]; chunk++)
+	extents_close(slots->free);
+	for (unsigned chunk = 0; chunk < SLOT_CHUNKS && slots->chunks[chunk]; chunk++) {
+		/* A peer's view keeps the file. */
+		store_discard(slots->store->fd, slots->store->header->chunk_offsets[chunk], chunk_bytes(chunk));
 		munmap(slots->chunks[chunk], chunk_bytes(chunk));
+	}
 }
 
 uint64_t slots_draw_key(struct slots *slots)
@@ -82,6 +90,7 @@ uint64_t slots_draw_key(struct slots *slots)
 void slot_publish(struct slot *slot, uint64_t key)
 {
 	store_relaxed(&slot->users, key << 32);
+	store_relaxed(&slot->views, key << 32);
 	store_relaxed(&slot->signal, 0);
 	store_release(&slot->key, key); /* Pairs with the key's check in admit and in remote_attach. */
 }

@@ -23,11 +23,11 @@ struct slot {
 	char *address;
 	uint64_t length;
 	_Atomic uint32_t flags;
-	uint32_t next_free;
+	uint32_t root;		/* The index of the region that it is a slice of, at any remove, or else its own. */
 	struct segment segment; /* Where its shared pages are; of size 0 if it has none. */
 
 	/* On a line of its own, so that a waiter does not slow the key's readers. */
-	_Alignas(CACHE_LINE) _Atomic uint64_t signal;
+	alignas(CACHE_LINE) _Atomic uint64_t signal;
 	struct waitpoint waitpoint;
 
 	/* The last run of prefetched host memory. Peers that map it fill their page tables in one go. */
@@ -36,7 +36,17 @@ struct slot {
 	uint64_t ticket; /* Where its struct gpu_ticket is in the store, or 0. */
 	/* A hazard's: 0 if its peer has no loans; else one more than the recalls that it has answered. */
 	_Atomic uint64_t recalls_seen;
+	_Atomic uint64_t views; /* Like `users`. See view.h. */
 };
+
+/* Where an allocated region starts in the store. */
+static inline uint64_t slot_offset(const struct slot *slot)
+{
+	return slot->segment.offset + ((uintptr_t)slot->address - (uintptr_t)slot->segment.address);
+}
+
+/* For a word that has a key's low half, and then a count. Does nothing, and returns false, if it has another key's. */
+bool keyed_count_add(_Atomic uint64_t *word, uint64_t key, int change);
 
 /* Returns whether that woke the owner. */
 static inline bool slot_signal(struct slot *slot, uint64_t add)
@@ -50,7 +60,7 @@ bool slot_join(struct slot *slot, uint64_t key);
 void slot_leave(struct slot *slot, uint64_t key);
 
 /* Each chunk of the table is twice the last. */
-#define FIRST_CHUNK_SLOTS ((uint64_t)512)
+constexpr uint64_t FIRST_CHUNK_SLOTS = 512;
 
 static inline unsigned slot_chunk(uint32_t index)
 {
@@ -74,13 +84,13 @@ struct hazard {
 	uint32_t index;
 };
 
-/* The owner's lock guards it, but for `count`, the chunks that it covers, and `serving`. */
+/* The owner's lock guards it, but for `count`, the chunks that it covers, `serving` and the keys. */
 struct slots {
 	struct store *store;
 	_Atomic uint32_t count;
 	struct slot *chunks[SLOT_CHUNKS];
-	_Alignas(CACHE_LINE) struct slot *_Atomic serving; /* The executor's hazard. */
-	_Alignas(CACHE_LINE) uint32_t free_list;	   /* An index plus one. */
+	alignas(CACHE_LINE) struct slot *_Atomic serving; /* The executor's hazard. */
+	alignas(CACHE_LINE) struct interval *free;	  /* Indexes below `count`. */
 	LIST_HEAD(, hazard) hazards;
 	unsigned keys_left;
 	uint64_t keys[256];
@@ -95,14 +105,14 @@ static inline struct slot *slots_at(struct slots *slots, uint32_t index)
 static inline struct slot *slots_find(struct slots *slots, uint32_t index)
 {
 	/* Pairs with the store in slots_take. */
-	return index < load_acquire(&slots->count) ? slots_at(slots, index) : NULL;
+	return index < load_acquire(&slots->count) ? slots_at(slots, index) : nullptr;
 }
 
 int slots_take(struct slots *slots, uint32_t *index);
 void slots_give(struct slots *slots, uint32_t index);
 void slots_close(struct slots *slots);
 
-/* An unguessable key, or 0 with a fault. */
+/* An unguessable key, or 0 with a fault. Calls must not overlap. */
 uint64_t slots_draw_key(struct slots *slots);
 
 /* Makes a slot answer to `key`, once the rest of it is filled in. */

@@ -9,12 +9,6 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
-#include <unistd.h>
-
-size_t page_size(void)
-{
-	return (size_t)getpagesize();
-}
 
 static int memfd_resize(int fd, uint64_t size)
 {
@@ -39,52 +33,69 @@ int memfd_open(const char *name, size_t size)
 
 void *memfd_map(int fd, uint64_t offset, size_t size)
 {
-	void *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)offset);
-	return address == MAP_FAILED ? NULL : address;
-}
-
-void *map_private(size_t size)
-{
-	void *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	return address == MAP_FAILED ? NULL : address;
-}
-
-void *map_sparse(size_t size)
-{
-	void *address = map_private(size);
-	if (address)
-		madvise(address, size, MADV_NOHUGEPAGE);
+	void *address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)offset);
+	if (address == MAP_FAILED)
+		return nullptr;
+	madvise(address, size, MADV_DONTDUMP);
 	return address;
+}
+
+static void give_offsets(struct store *store, uint64_t offset, size_t size)
+{
+	pthread_mutex_lock(&store->lock);
+	extents_give(&store->free, offset, size);
+	pthread_mutex_unlock(&store->lock);
 }
 
 int store_grow(struct store *store, size_t size, struct segment *segment)
 {
+	uint64_t offset;
 	size = align_up(size, page_size());
-	char *address = size ? memfd_map(store->fd, store->size, size) : NULL;
-	if (!address)
-		return fault(ENOMEM, "cannot map that much shared memory; check ulimit -v and vm.max_map_count");
-	int status = memfd_resize(store->fd, store->size + size);
-	if (status) {
-		munmap(address, size);
-		return status;
+	pthread_mutex_lock(&store->lock);
+	bool found = extents_take(&store->free, size, &offset);
+	int status = found ? 0 : fault(ENOMEM, "out of memory");
+	if (found && offset + size > store->size && !(status = memfd_resize(store->fd, offset + size)))
+		store->size = offset + size;
+	pthread_mutex_unlock(&store->lock);
+	char *address = status ? nullptr : memfd_map(store->fd, offset, size);
+	if (address) {
+		*segment = (struct segment){.offset = offset, .size = size, .address = address};
+		return 0;
 	}
-	*segment = (struct segment){.offset = store->size, .size = size, .address = address};
-	store->size += size;
-	return 0;
+	if (found)
+		give_offsets(store, offset, size);
+	return status ?: fault(ENOMEM, "cannot map that much shared memory; check ulimit -v and vm.max_map_count");
 }
 
-void store_discard(struct store *store, uint64_t offset, size_t size)
+void store_discard(int fd, uint64_t offset, size_t size)
 {
-	while (fallocate(store->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size) &&
-	       errno == EINTR)
-		;
+	for (uint64_t end = offset + size, next; offset < end; offset = next) {
+		next = MIN(align_up(offset + 1, PAGES_STEP), end);
+		TEMP_FAILURE_RETRY(fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset,
+					     (off_t)(next - offset)));
+	}
+}
+
+void store_recycle(struct store *store, uint64_t offset, size_t size)
+{
+	store_discard(store->fd, offset, size);
+	give_offsets(store, offset, size);
+}
+
+void store_unmap(struct store *store, const struct segment *segment)
+{
+	pages_reset_policy(segment->address, segment->size);
+	/* First, since munmap would hold up every other mapping call while it let go of the pages. */
+	store_recycle(store, segment->offset, segment->size);
+	munmap(segment->address, segment->size);
 }
 
 int store_open(struct store *store)
 {
-	*store = (struct store){.fd = memfd_open("p2prma", 0)};
+	*store = (struct store){.fd = memfd_open("p2prma", 0), .lock = PTHREAD_MUTEX_INITIALIZER};
 	if (store->fd < 0)
 		return store->fd;
+	give_offsets(store, 0, INT64_MAX);
 	struct segment first;
 	int status = store_grow(store, sizeof(*store->header), &first);
 	if (status)
@@ -109,4 +120,5 @@ void store_close(struct store *store)
 	if (store->header)
 		munmap(store->header, sizeof(*store->header));
 	descriptor_close(store->fd);
+	extents_close(store->free);
 }

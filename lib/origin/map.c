@@ -3,11 +3,6 @@
 #include "context.h"
 #include "origin/direct.h"
 
-#include <fcntl.h>
-#include <stdio.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 static bool has_store(struct peer *peer)
 {
 	pthread_mutex_lock(&peer->origin->lock);
@@ -24,9 +19,9 @@ static int fetch_store(p2prma_remote *remote, int timeout_ms)
 		return 0;
 	int status = 0;
 	if (host->paths[PATH_SHM] && remote->peer->contact.paths >> PATH_SHM & 1) {
-		p2prma_queue *queue = NULL;
+		p2prma_queue *queue = nullptr;
 		status = p2prma_queue_open(container_of(host, p2prma_context, host), &queue)
-				 ?: p2prma_remote_connect(queue, remote, timeout_ms, NULL);
+				 ?: p2prma_remote_connect(queue, remote, timeout_ms, nullptr);
 		p2prma_queue_close(queue);
 	}
 	if (!status && !has_store(remote->peer))
@@ -35,31 +30,30 @@ static int fetch_store(p2prma_remote *remote, int timeout_ms)
 	return status;
 }
 
-/* The view keeps a file description of its own, and with it the hold on the pages. */
-static int open_view(p2prma_remote *remote, uint64_t offset)
+/* Under the origin's lock. What it reads of the slots is this region's if the key is still there afterwards. */
+static int open_view(p2prma_remote *remote)
 {
 	struct peer *peer = remote->peer;
-	char name[64];
-	snprintf(name, sizeof(name), "/proc/thread-self/fd/%d", peer->store_fd);
-	bool writable = remote->flags & P2PRMA_WRITE;
-	int fd = open(name, (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC);
-	if (fd < 0)
-		return system_fault("reopen the owner's memory through /proc");
-	int status = arena_hold(peer->header, fd, offset, remote->length);
-	if (!status && atomic_load(&remote->slot->key) != remote->target.key)
-		status = refusal_fault(REFUSED_STALE);
-	size_t lead = offset % page_size(), size = lead + MAX(remote->length, 1);
-	char *view = status ? MAP_FAILED
-			    : mmap(NULL, size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd,
-				   (off_t)(offset - lead));
-	if (view != MAP_FAILED) {
-		remote->view = view;
-		remote->view_size = size;
-	} else if (!status) {
-		status = system_fault("map the owner's pages");
-	}
-	close(fd);
-	return status;
+	struct view *view = &remote->view;
+	const struct slot *slot = remote->slot;
+	uint64_t offset = slot_offset(slot);
+	bool in_store = range_fits(offset - slot->segment.offset, remote->length, slot->segment.size);
+	view->index = slot->root;
+	view->slot = peer_slot(peer, view->index);
+	view->key = view->slot ? atomic_load(&view->slot->key) : 0;
+	atomic_thread_fence(memory_order_acquire); /* Pairs with slot_revoke and slot_publish. */
+	if (!in_store || atomic_load(&slot->key) != remote->target.key)
+		return direct_fault(remote);
+	if (!view->slot)
+		return fault(ENOMEM, "cannot map the owner's memory; check ulimit -v and vm.max_map_count");
+	int status = view_open(&peer->view_locks, peer->store_fd, view, offset, remote->length,
+			       remote->flags & P2PRMA_WRITE);
+	/* Both pair with slot_is_viewed. */
+	if (status || (atomic_load(&slot->key) == remote->target.key &&
+		       !(atomic_load(store_life_word(peer->header)) & FUTEX_OWNER_DIED)))
+		return status;
+	view_close(&peer->view_locks, view);
+	return direct_fault(remote);
 }
 
 int p2prma_remote_map(p2prma_remote *remote, int timeout_ms, void **data)
@@ -76,13 +70,10 @@ int p2prma_remote_map(p2prma_remote *remote, int timeout_ms, void **data)
 		return status;
 	if (!remote_attach(remote))
 		return surface(refusal_fault(REFUSED_STALE));
-	if (!remote->window)
-		return fail(ENOMEM, "cannot map the owner's memory; check ulimit -v and vm.max_map_count");
-	uint64_t offset = remote->window->offset + (uint64_t)(remote->head.mapped_base - remote->window->address);
 	pthread_mutex_lock(&remote->peer->origin->lock);
-	status = remote->view ? 0 : open_view(remote, offset);
+	status = remote->view.pages ? 0 : open_view(remote);
 	if (!status)
-		*data = remote->view + offset % page_size();
+		*data = remote->view.pages + remote->view.lead;
 	pthread_mutex_unlock(&remote->peer->origin->lock);
 	return surface(status);
 }

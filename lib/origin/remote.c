@@ -148,7 +148,7 @@ void peer_release(struct peer *peer)
 	pthread_mutex_unlock(&origin->lock);
 }
 
-static struct slot *peer_slot(struct peer *peer, uint32_t index)
+struct slot *peer_slot(struct peer *peer, uint32_t index)
 {
 	unsigned chunk = slot_chunk(index);
 	if (!peer->chunks[chunk]) {
@@ -179,7 +179,7 @@ static struct window *window_hold(struct peer *peer, const struct segment *segme
 {
 	struct window *window;
 	TAILQ_FOREACH(window, &peer->windows, in_peer) {
-		if (window->offset == segment->offset) {
+		if (window->offset == segment->offset && window->size == segment->size) {
 			peer->idle_windows -= !window->users++;
 			return window;
 		}
@@ -335,11 +335,10 @@ void remote_release(p2prma_remote *remote)
 		return;
 	struct peer *peer = remote->peer;
 	struct origin *origin = peer->origin;
-	if (remote->view)
-		munmap(remote->view, remote->view_size);
 	if (remote->slot)
 		slot_leave(remote->slot, remote->target.key);
 	pthread_mutex_lock(&origin->lock);
+	view_close(&peer->view_locks, &remote->view);
 	if (remote->window)
 		window_release(peer, remote->window);
 	LIST_REMOVE(remote, in_origin);

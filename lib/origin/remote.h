@@ -2,8 +2,8 @@
 /* The origin's view of other contexts: peers, the remotes imported from them, and mappings of their memory. */
 #pragma once
 
-#include "memory/slots.h"
 #include "memory/stage.h"
+#include "memory/view.h"
 #include "path/path.h"
 
 struct origin {
@@ -40,6 +40,7 @@ struct peer {
 	struct slot *chunks[SLOT_CHUNKS];
 	TAILQ_HEAD(, window) windows; /* The idle ones go to the back. */
 	unsigned idle_windows;
+	struct view_locks *view_locks;
 };
 
 /* A peer whose number is too high for a lane gets lane 0, which never opens. */
@@ -68,8 +69,7 @@ struct p2prma_remote {
 	struct window *window;
 	struct gpu_ticket *ticket; /* For device memory that may be mapped. */
 	struct slot *ticket_slot;
-	char *view; /* From p2prma_remote_map. */
-	size_t view_size;
+	struct view view;    /* From p2prma_remote_map. */
 	atomic_uint holders; /* The caller, and operations that are yet to be issued. */
 	LIST_ENTRY(p2prma_remote) in_origin;
 };
@@ -86,6 +86,9 @@ void origin_close(struct origin *origin);
 
 void peer_hold(struct peer *peer);
 void peer_release(struct peer *peer);
+
+/* Under the origin's lock, after a grant. Null if it can't be mapped. */
+struct slot *peer_slot(struct peer *peer, uint32_t index);
 
 /* Takes the grant's descriptor, and returns the hazard word that came with it, or NULL. */
 _Atomic uint64_t *peer_accept_grant(struct peer *peer, struct grant *grant);

@@ -1,10 +1,8 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* What depends on a region's kind of memory: advice, and tickets to device memory. */
-#include "memory/pages.h"
 #include "owner/owner.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 int p2prma_region_kind(const p2prma_region *region)
 {
@@ -52,23 +50,12 @@ void ticket_issue(p2prma_region *region)
 {
 	struct slot *slot = region->slot;
 	struct gpu_ticket ticket = {.key = region->key, .slot = region->index};
-	struct block *block = malloc(sizeof(*block));
-	int status = block ? slot->gpu->driver->ticket_issue(slot->gpu, slot->address, &ticket)
-				     ?: arena_take(&region->owner->arena, sizeof(ticket), block)
-			   : fault(ENOMEM, "out of memory");
-	if (status) {
+	if (slot->gpu->driver->ticket_issue(slot->gpu, slot->address, &ticket) ||
+	    arena_take(&region->owner->arena, sizeof(ticket), &region->block)) {
 		host_log(region->owner->host, LOG_INFO, "device memory goes through host memory, even on this host: %s",
 			 last_cause());
-		free(block);
 		return;
 	}
-	memcpy(block->address, &ticket, sizeof(ticket));
-	region->ticket = block;
-	slot->ticket = block_offset(block);
-}
-
-void ticket_discard(p2prma_region *region)
-{
-	arena_give(&region->owner->arena, region->ticket);
-	free(region->ticket);
+	memcpy(block_address(region->block), &ticket, sizeof(ticket));
+	slot->ticket = block_offset(region->block);
 }

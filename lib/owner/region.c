@@ -2,139 +2,138 @@
 /* Regions: register, allocate, slice, export, release, and their signals. */
 #include "base/memcheck.h"
 #include "context.h"
+#include "memory/view.h"
 #include "path/network.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define HAZARD_PATIENCE (3 * SECOND)
+constexpr uint64_t HAZARD_PATIENCE = 3 * SECOND;
+constexpr unsigned SPARES_MAX = 256;
 
 /* What a new region is made of. */
 struct plan {
-	struct block block;
+	char *address;
+	size_t length;
 	unsigned flags;
 	p2prma_region *parent;
 	bool share_pages;
-	bool unidentified; /* A caller's buffer, which may be any kind of memory. */
-	struct gpu *gpu;
 };
 
-static bool overlaps(const char *address, size_t length, const char *other, size_t other_length)
+/* A region with a slot. Everything down to region_install runs under regions_lock. */
+static int region_take(struct owner *owner, p2prma_region **taken)
 {
-	return length && other_length && (uintptr_t)address < (uintptr_t)other + other_length &&
-	       (uintptr_t)other < (uintptr_t)address + length;
-}
-
-static p2prma_region *find_overlap(struct owner *owner, const char *address, size_t length, const p2prma_region *except)
-{
-	p2prma_region *region;
-	LIST_FOREACH(region, &owner->regions, in_owner)
-		if (region != except && overlaps(address, length, region->slot->address, region->slot->length))
-			break;
-	return region;
-}
-
-static char *page_start(char *address)
-{
-	return address - (uintptr_t)address % page_size();
-}
-
-static char *page_end(char *address)
-{
-	return page_start(address + page_size() - 1);
-}
-
-static void share_whole_pages(struct owner *owner, struct plan *plan)
-{
-	if (plan->block.length < page_size() || !owner->host->paths[PATH_SHM])
-		return;
-	char *start = page_end(plan->block.address), *end = page_start(plan->block.address + plan->block.length);
-	struct share *share = NULL;
-	if (start >= end)
-		return;
-	if (find_overlap(owner, start, (size_t)(end - start), NULL))
-		cause_set("another region overlaps it");
-	else
-		share = share_pages(&owner->shares, start, (size_t)(end - start));
-	if (!share) {
-		host_log(owner->host, LOG_INFO, "P2PRMA_SHARE_PAGES is ignored: %s", last_cause());
-		return;
+	p2prma_region *region = *taken = TAILQ_FIRST(&owner->spares);
+	if (likely(region)) {
+		TAILQ_REMOVE(&owner->spares, region, in_owner);
+		owner->spare_count--;
+		return 0;
 	}
-	plan->block.segment = share->segment;
-	plan->flags |= HANDLE_SHARED;
-}
-
-/* Pages that another region overlaps may be pinned or in use, so they stay shared until that one goes too. */
-static int return_pages(struct owner *owner, const p2prma_region *leaving)
-{
-	const struct slot *slot = leaving->slot;
-	for (struct share *share = LIST_FIRST(&owner->shares.list), *next; share; share = next) {
-		struct segment *pages = &share->segment;
-		next = LIST_NEXT(share, in_shares);
-		if (leaving->parent || !overlaps(pages->address, pages->size, slot->address, slot->length))
-			continue;
-		share->orphaned |= leaving->flags & HANDLE_SHARED;
-		if (!share->orphaned)
-			continue;
-		p2prma_region *user = find_overlap(owner, pages->address, pages->size, leaving);
-		if (!user) {
-			int status = share_return(&owner->shares, share);
-			if (status)
-				return status;
-			continue;
-		}
-		char *start = page_start(user->slot->address),
-		     *end = page_end(user->slot->address + user->slot->length);
-		char *cut = start > pages->address ? start : end;
-		if (cut < pages->address + pages->size) {
-			if (!share_split(share, cut))
-				return fault(ENOMEM, "out of memory");
-			next = share;
-		}
+	if (!(region = malloc(sizeof(*region))))
+		return fault(ENOMEM, "out of memory");
+	*region = (p2prma_region){.owner = owner};
+	pthread_mutex_lock(&owner->lock);
+	int status = slots_take(&owner->slots, &region->index);
+	pthread_mutex_unlock(&owner->lock);
+	if (status) {
+		free(region);
+		return status;
 	}
+	region->slot = slots_at(&owner->slots, region->index);
+	*taken = region;
 	return 0;
 }
 
-/* Under the owner's lock. */
-static int region_install(struct owner *owner, struct plan *plan, p2prma_region *region)
+static void region_give(struct owner *owner, p2prma_region *region)
 {
-	int kind = plan->unidentified ? gpu_identify(&owner->gpus, plan->block.address, plan->block.length, &plan->gpu)
-				      : P2PRMA_MEMORY_HOST;
-	if (kind < 0)
-		return kind;
-	plan->flags |= (unsigned)kind << HANDLE_KIND_SHIFT;
-	region->key = slots_draw_key(&owner->slots);
-	int status = region->key ? slots_take(&owner->slots, &region->index) : -EIO;
+	if (likely(owner->spare_count < SPARES_MAX)) {
+		region->block = nullptr;
+		TAILQ_INSERT_HEAD(&owner->spares, region, in_owner);
+		owner->spare_count++;
+		return;
+	}
+	pthread_mutex_lock(&owner->lock);
+	slots_give(&owner->slots, region->index);
+	pthread_mutex_unlock(&owner->lock);
+	free(region);
+}
+
+void regions_check_viewed(struct owner *owner, unsigned patience)
+{
+	p2prma_region *first_kept = nullptr;
+	for (p2prma_region *region; patience && (region = TAILQ_FIRST(&owner->viewed)) != first_kept;) {
+		TAILQ_REMOVE(&owner->viewed, region, in_owner);
+		if (slot_is_viewed(owner->store.fd, region->slot, region->index)) {
+			TAILQ_INSERT_TAIL(&owner->viewed, region, in_owner);
+			first_kept = first_kept ?: region;
+			patience--;
+		} else {
+			arena_retire(&owner->arena, region->block);
+			region_give(owner, region);
+		}
+	}
+}
+
+static int allocate(struct owner *owner, p2prma_region *region)
+{
+	regions_check_viewed(owner, 2);
+	int status = arena_take(&owner->arena, region->slot->length, &region->block);
+	if (!status) {
+		region->slot->address = block_address(region->block);
+		region->slot->segment = region->block->home->segment;
+	}
+	return status;
+}
+
+/* For a caller's buffer, which may be any kind of memory. */
+static int adopt(struct owner *owner, p2prma_region *region, bool share_pages)
+{
+	struct slot *slot = region->slot;
+	int kind = slot->address ? gpu_identify(&owner->gpus, slot->address, slot->length, &slot->gpu)
+				 : P2PRMA_MEMORY_HOST;
+	int status = kind < 0 ? kind : slot->gpu ? region_index_gpu(region) : 0;
 	if (status)
 		return status;
-	if ((plan->flags & HANDLE_ALLOCATED) && !plan->parent)
-		status = arena_take(&owner->arena, plan->block.length, &plan->block);
-	if (status) {
-		slots_give(&owner->slots, region->index);
-		return status;
-	}
-	if (plan->share_pages && kind == P2PRMA_MEMORY_HOST)
-		share_whole_pages(owner, plan);
-	struct slot *slot = region->slot = slots_at(&owner->slots, region->index);
-	region->flags = plan->flags;
-	slot->address = plan->block.address;
-	slot->length = plan->block.length;
-	slot->segment = plan->block.segment;
-	slot->gpu = plan->gpu;
-	const struct slot *parent = plan->parent ? plan->parent->slot : NULL;
-	slot->ticket = parent ? parent->ticket : 0;
-	store_relaxed(&slot->warm_start, parent ? load_relaxed(&parent->warm_start) : 0);
-	store_relaxed(&slot->warm_end, parent ? load_relaxed(&parent->warm_end) : 0);
+	region->flags |= (unsigned)kind << HANDLE_KIND_SHIFT;
 	if (kind == P2PRMA_MEMORY_DEVICE && owner->host->paths[PATH_SHM])
 		ticket_issue(region);
-	store_relaxed(&slot->flags, (rights_hide(plan->flags) & ANY_RIGHTS_MASK) |
-					    (plan->flags & (HANDLE_ALLOCATED | HANDLE_GPU) ? SLOT_WRITABLE : 0));
-	slot_publish(slot, region->key);
-	LIST_INSERT_HEAD(&owner->regions, region, in_owner);
+	if (kind == P2PRMA_MEMORY_HOST && share_pages && owner->host->paths[PATH_SHM])
+		region_share_pages(region);
 	return 0;
 }
 
-/* Returns NULL for GPU memory, or if there is no memory for one, and the region has to be served. */
+static int region_install(struct owner *owner, const struct plan *plan, p2prma_region *region)
+{
+	static const struct slot no_parent;
+	const struct slot *parent = plan->parent ? plan->parent->slot : &no_parent;
+	struct slot *slot = region->slot;
+	region->parent = plan->parent;
+	region->flags = plan->flags;
+	slot->address = plan->address;
+	slot->length = plan->length;
+	slot->root = plan->parent ? parent->root : region->index;
+	slot->segment = parent->segment;
+	slot->gpu = parent->gpu;
+	slot->ticket = parent->ticket;
+	store_relaxed(&slot->warm_start, load_relaxed(&parent->warm_start));
+	store_relaxed(&slot->warm_end, load_relaxed(&parent->warm_end));
+	int status = (region->key = slots_draw_key(&owner->slots)) ? 0 : -EIO;
+	if (!status && !plan->parent)
+		status = plan->flags & HANDLE_ALLOCATED ? allocate(owner, region)
+							: adopt(owner, region, plan->share_pages);
+	if (status) {
+		region_give(owner, region);
+		return status;
+	}
+	store_relaxed(&slot->flags, (rights_hide(region->flags) & ANY_RIGHTS_MASK) |
+					    (region->flags & (HANDLE_ALLOCATED | HANDLE_GPU) ? SLOT_WRITABLE : 0));
+	slot_publish(slot, region->key);
+	TAILQ_INSERT_TAIL(&owner->regions, region, in_owner);
+	owner->unindexed = owner->unindexed ?: region;
+	return 0;
+}
+
+/* Returns null for GPU memory, or if there is no memory for one, and the region has to be served. */
 static struct pin *region_pin(p2prma_region *region)
 {
 	struct path *pinning = region->owner->host->pinning;
@@ -148,23 +147,18 @@ static struct pin *region_pin(p2prma_region *region)
 	return pin;
 }
 
-static int region_open(struct owner *owner, struct plan *plan, p2prma_region **opened)
+static int region_open(struct owner *owner, const struct plan *plan, p2prma_region **opened)
 {
-	p2prma_region *region = malloc(sizeof(*region));
-	if (!region)
-		return fail(ENOMEM, "out of memory");
-	*region = (p2prma_region){.owner = owner, .parent = plan->parent};
-	pthread_mutex_lock(&owner->lock);
-	int status = region_install(owner, plan, region);
-	pthread_mutex_unlock(&owner->lock);
-	if (status) {
-		free(region);
+	p2prma_region *region;
+	pthread_mutex_lock(&owner->regions_lock);
+	int status = region_take(owner, &region) ?: region_install(owner, plan, region);
+	pthread_mutex_unlock(&owner->regions_lock);
+	if (status)
 		return surface(status);
-	}
 	if (plan->parent)
 		atomic_fetch_add(&plan->parent->slices, 1);
 	/* A smaller one is never used in place, so it needs no pin until it is exported. */
-	if (owner->host->pinning && plan->block.length > P2PRMA_COPY_MAX)
+	if (owner->host->pinning && plan->length > P2PRMA_COPY_MAX)
 		region_pin(region);
 	*opened = region;
 	return 0;
@@ -187,10 +181,10 @@ int p2prma_region_register(p2prma_context *context, void *data, size_t length, u
 	if (flags & (P2PRMA_WRITE | P2PRMA_SHARE_PAGES))
 		written_from_outside(data, length);
 	struct plan plan = {
-		.block = {.address = data, .length = length},
+		.address = data,
+		.length = length,
 		.flags = flags & RIGHTS_MASK,
 		.share_pages = flags & P2PRMA_SHARE_PAGES,
-		.unidentified = data,
 	};
 	return region_open(&context->owner, &plan, region);
 }
@@ -200,7 +194,7 @@ int p2prma_region_alloc(p2prma_context *context, size_t length, unsigned flags, 
 	int status = check_call(context && region, &context->host) ?: check_flags(flags);
 	if (status)
 		return status;
-	struct plan plan = {.block.length = length, .flags = (flags & RIGHTS_MASK) | HANDLE_SHARED | HANDLE_ALLOCATED};
+	struct plan plan = {.length = length, .flags = (flags & RIGHTS_MASK) | HANDLE_SHARED | HANDLE_ALLOCATED};
 	return region_open(&context->owner, &plan, region);
 }
 
@@ -218,17 +212,17 @@ int p2prma_region_slice(p2prma_region *region, size_t offset, size_t length, uns
 	if (!load_relaxed(&slot->key))
 		return fail(ESTALE, "the region is being released");
 	struct plan plan = {
-		.block = {.address = offset ? slot->address + offset : slot->address, length, slot->segment},
+		.address = offset ? slot->address + offset : slot->address,
+		.length = length,
 		.flags = (flags & RIGHTS_MASK) | (region->flags & ~RIGHTS_MASK),
 		.parent = region,
-		.gpu = slot->gpu,
 	};
 	return region_open(region->owner, &plan, slice);
 }
 
 void *p2prma_region_data(const p2prma_region *region)
 {
-	return region && !region->owner->host->inherited ? region->slot->address : NULL;
+	return region && !region->owner->host->inherited ? region->slot->address : nullptr;
 }
 
 int p2prma_region_export(p2prma_region *region, p2prma_handle *handle)
@@ -238,7 +232,7 @@ int p2prma_region_export(p2prma_region *region, p2prma_handle *handle)
 		return status;
 	struct host *host = region->owner->host;
 	struct target target = {.address = (uintptr_t)region->slot->address % (4 * KIB)};
-	struct pin *pin = host->pinning && load_relaxed(&region->slot->key) ? region_pin(region) : NULL;
+	struct pin *pin = host->pinning && load_relaxed(&region->slot->key) ? region_pin(region) : nullptr;
 	bool pinned = pin && host->pinning->ops->pin_expose(host->pinning, pin, region->flags & RIGHTS_MASK, &target);
 	struct handle fields = {
 		.flags = (uint8_t)(region->flags | (pinned ? HANDLE_PINNED : 0)),
@@ -276,7 +270,7 @@ static bool region_revoke(p2prma_region *region)
 	bool has_users = slot_revoke(region->slot);
 	/* After the key, so that the signal behind a refused move is refused too. */
 	if (region->pin)
-		host->pinning->ops->pin_close(host->pinning, atomic_exchange(&region->pin, NULL));
+		host->pinning->ops->pin_close(host->pinning, atomic_exchange(&region->pin, nullptr));
 	if (atomic_load(&owner->slots.serving) == region->slot) { /* Pairs with the store in hold_slot. */
 		loop_lock(&host->loop);
 		loop_unlock(&host->loop);
@@ -285,7 +279,7 @@ static bool region_revoke(p2prma_region *region)
 		return false;
 	struct gpu *gpu = region->slot->gpu;
 	if (gpu) /* A stream's stage may have a copy under way. */
-		gpu->driver->wait(gpu, NULL);
+		gpu->driver->wait(gpu, nullptr);
 	if (!(load_relaxed(&region->slot->flags) & SLOT_LENT))
 		return true;
 	uint64_t recall = slots_recall(&owner->slots);
@@ -293,32 +287,36 @@ static bool region_revoke(p2prma_region *region)
 	return await_peers(owner, slots_loans_out, recall);
 }
 
-/* If `forced`, the region goes even if its pages can't be made private again. */
 static int region_discard(p2prma_region *region, bool forced)
 {
 	struct owner *owner = region->owner;
-	const struct slot *slot = region->slot;
-	pthread_mutex_lock(&owner->lock);
-	int status = return_pages(owner, region);
-	bool gone = forced || !status;
-	if (gone) {
-		if ((region->flags & HANDLE_ALLOCATED) && !region->parent)
-			arena_give(&owner->arena, &(struct block){slot->address, slot->length, slot->segment});
-		if (region->ticket)
-			ticket_discard(region);
-		LIST_REMOVE(region, in_owner);
-		slots_give(&owner->slots, region->index);
+	p2prma_region *parent = region->parent;
+	pthread_mutex_lock(&owner->regions_lock);
+	if (owner->unindexed == region)
+		owner->unindexed = TAILQ_NEXT(region, in_owner);
+	TAILQ_REMOVE(&owner->regions, region, in_owner);
+	int status = !parent && (region->range || owner->shares.pages) ? region_unindex(region) : 0;
+	if (status && !forced) {
+		TAILQ_INSERT_HEAD(&owner->regions, region, in_owner);
+	} else if (region->block && slot_is_viewed(owner->store.fd, region->slot, region->index)) {
+		TAILQ_INSERT_TAIL(&owner->viewed, region, in_owner);
+	} else {
+		if (region->block)
+			arena_give(&owner->arena, region->block);
+		region_give(owner, region);
 	}
-	pthread_mutex_unlock(&owner->lock);
-	if (gone && region->parent)
-		atomic_fetch_sub(&region->parent->slices, 1);
-	if (gone)
-		free(region);
+	pthread_mutex_unlock(&owner->regions_lock);
+	if (parent)
+		atomic_fetch_sub(&parent->slices, 1);
 	return surface(status);
 }
 
-static int fail_in_mid_copy(void)
+int region_release(p2prma_region *region, bool forced)
 {
+	if (region_revoke(region))
+		return region_discard(region, forced);
+	if (forced)
+		region_discard(region, true);
 	return fail(ETIMEDOUT, "the region is revoked, but a stopped peer is in mid-copy, or has its device memory "
 			       "mapped; keep the memory, and release it again once the peer has resumed or ended");
 }
@@ -330,7 +328,7 @@ int p2prma_region_release(p2prma_region *region)
 	unsigned slices = atomic_load(&region->slices);
 	if (slices)
 		return fail(EBUSY, "the region still has %u slices; release them first", slices);
-	return region_revoke(region) ? region_discard(region, false) : fail_in_mid_copy();
+	return region_release(region, false);
 }
 
 uint64_t p2prma_signal_read(p2prma_region *region)
@@ -361,47 +359,4 @@ int p2prma_signal_wait(p2prma_region *region, uint64_t at_least, int timeout_ms)
 		return 0;
 	return fail(ETIMEDOUT, "the signal is at %" PRIu64 ", short of %" PRIu64 ", after %d ms",
 		    p2prma_signal_read(region), at_least, timeout_ms);
-}
-
-static void owner_tend(struct source *source, uint64_t now)
-{
-	(void)now;
-	struct owner *owner = container_of(source, struct owner, caretaker);
-	if (pthread_mutex_trylock(&owner->lock))
-		return;
-	arena_tend(&owner->arena);
-	pthread_mutex_unlock(&owner->lock);
-}
-
-int owner_open(struct owner *owner, struct host *host)
-{
-	static const struct source_handlers handlers = {.tend = owner_tend};
-	owner->host = host;
-	owner->slots.store = owner->arena.store = owner->shares.store = &owner->store;
-	owner->inbox.beacon.fd = -1;
-	STAILQ_INIT(&owner->inbox.letters);
-	pthread_mutex_init(&owner->lock, NULL);
-	loop_add(&host->loop, &owner->caretaker, &handlers);
-	return store_open(&owner->store);
-}
-
-int owner_release_regions(struct owner *owner)
-{
-	int first_failure = 0;
-	for (p2prma_region *region = LIST_FIRST(&owner->regions), *next; region; region = next) {
-		next = LIST_NEXT(region, in_owner);
-		int status = region_revoke(region) ? 0 : fail_in_mid_copy();
-		int discarded = region_discard(region, true);
-		first_failure = first_failure ?: status ?: discarded;
-	}
-	return first_failure;
-}
-
-void owner_close(struct owner *owner)
-{
-	inbox_close(&owner->inbox);
-	gpus_close(owner->gpus);
-	arena_close(&owner->arena);
-	slots_close(&owner->slots);
-	store_close(&owner->store);
 }

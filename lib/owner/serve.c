@@ -29,15 +29,16 @@ static inline struct slot *hold_slot(struct slots *slots, const struct request *
 }
 
 /* Checked at the first write, since at registration it would cost every region a system call. */
-static never_inline bool confirm_writable(struct slot *slot)
+static never_inline bool confirm_writable(struct owner *owner, struct slot *slot)
 {
-	if (!pages_are_writable(slot->address, slot->length))
+	if (!pages_are_writable(owner->maps, slot->address, slot->length))
 		return false;
 	atomic_fetch_or_explicit(&slot->flags, SLOT_WRITABLE, memory_order_relaxed);
 	return true;
 }
 
-static inline enum refusal admit(struct slot *slot, const struct request *request, size_t extent, bool takes_gpu)
+static inline enum refusal admit(struct owner *owner, struct slot *slot, const struct request *request, size_t extent,
+				 bool takes_gpu)
 {
 	if (unlikely(!slot))
 		return REFUSED_STALE;
@@ -47,7 +48,7 @@ static inline enum refusal admit(struct slot *slot, const struct request *reques
 	unsigned flags = takes_gpu ? rights_reveal(load_relaxed(&slot->flags)) : load_relaxed(&slot->flags);
 	if (unlikely(needed & ~flags))
 		return REFUSED_RIGHTS;
-	if (unlikely((needed & P2PRMA_WRITE) && !(flags & SLOT_WRITABLE)) && !confirm_writable(slot))
+	if (unlikely((needed & P2PRMA_WRITE) && !(flags & SLOT_WRITABLE)) && !confirm_writable(owner, slot))
 		return REFUSED_READ_ONLY;
 	return ACCEPTED;
 }
@@ -146,7 +147,7 @@ static inline enum refusal judge(struct session *session, const struct record *r
 		return REFUSED_CANCELED;
 	if (!rows_extent(request->width, record->shape.rows, record->shape.stride, &extent))
 		return REFUSED_RANGE;
-	enum refusal refusal = admit(slot, request, extent, false);
+	enum refusal refusal = admit(session->owner, slot, request, extent, false);
 	if (refusal)
 		return refusal;
 	if (action_is_atomic(request->action) &&
@@ -230,7 +231,7 @@ static enum refusal admit_stream(struct session *session, const struct request *
 		return REFUSED_CANCELED;
 	if (!rows_extent(request->width, shape.rows, shape.stride, &extent))
 		return REFUSED_RANGE;
-	enum refusal refusal = admit(slot, request, extent, true);
+	enum refusal refusal = admit(session->owner, slot, request, extent, true);
 	if (refusal || !extent)
 		return refusal;
 	session->stream.tile = (struct tile){

@@ -1,0 +1,90 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+#include "inspect.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+unsigned char *map_anonymous(size_t size)
+{
+	void *pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	check(pages != MAP_FAILED);
+	return pages;
+}
+
+size_t resident_pages(void *pages, size_t size)
+{
+	unsigned char *flags = scratch(size / PAGE);
+	size_t count = 0;
+
+	check_ok(mincore(pages, size, flags));
+	for (size_t i = 0; i < size / PAGE; i++)
+		count += flags[i] & 1;
+	return count;
+}
+
+size_t count_lines(const char *name, const char *containing)
+{
+	FILE *file = fopen(name, "re");
+	char line[1024];
+	size_t count = 0;
+
+	check(file);
+	while (fgets(line, sizeof(line), file))
+		count += strstr(line, containing) != nullptr;
+	fclose(file);
+	return count;
+}
+
+bool has_flag(const void *address, const char *flag)
+{
+	FILE *smaps = fopen("/proc/self/smaps", "re");
+	char line[1024], *rest;
+
+	check(smaps);
+	for (bool inside = false; !inside || strncmp(line, "VmFlags:", 8);) {
+		check(fgets(line, sizeof(line), smaps));
+		uintptr_t start = strtoull(line, &rest, 16);
+		if (*rest == '-')
+			inside = start <= (uintptr_t)address && (uintptr_t)address < strtoull(rest + 1, nullptr, 16);
+	}
+	fclose(smaps);
+	return strstr(line, flag);
+}
+
+int open_store(pid_t pid)
+{
+	for (int fd = 0; fd < 256; fd++) {
+		char name[64], target[64] = "";
+
+		snprintf(name, sizeof(name), "/proc/%d/fd/%d", pid, fd);
+		if (readlink(name, target, sizeof(target) - 1) > 0 && !strcmp(target, "/memfd:p2prma (deleted)"))
+			return open(name, O_RDWR | O_CLOEXEC);
+	}
+	fail("process %d has no store", pid);
+}
+
+size_t store_resident(int store)
+{
+	struct stat status;
+
+	check_ok(fstat(store, &status));
+	return (size_t)status.st_blocks * S_BLKSIZE;
+}
+
+void await_store_resident(int store, size_t at_most)
+{
+	for (int64_t deadline = now_ms() + PATIENCE_MS; store_resident(store) > at_most && now_ms() < deadline;)
+		usleep(20000);
+	check_le(store_resident(store), at_most);
+}
+
+void set_limit(int resource, size_t most)
+{
+	struct rlimit limit;
+
+	check_ok(getrlimit(resource, &limit));
+	limit.rlim_cur = most;
+	check_ok(setrlimit(resource, &limit));
+}

@@ -1,0 +1,15 @@
+# They count a process's pages and mappings, or limit its address space, all of which a sanitizer would upset.
+memory_programs = {
+  'allocation': ['shm'],
+  'first_write': ['shm', 'tcp'],
+  'sharing': ['shm'],
+  'views': ['shm'],
+}
+foreach name, paths : memory_programs
+  program = executable(name, name + '.c', 'inspect.c', dependencies: harness_internal_dep)
+  foreach path : paths
+    test(name + '-' + path, program, suite: [path, 'no_sanitizer'], env: {'TEST_PATH': path}, kwargs: harness_test)
+  endforeach
+endforeach
+
+test('intervals', executable('intervals', 'intervals.c', dependencies: harness_internal_dep), suite: 'shm', kwargs: harness_test)
