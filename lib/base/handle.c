@@ -14,15 +14,17 @@ static constexpr size_t DIGIT_COUNT = 2 * sizeof(p2prma_handle);
 static always_inline_ uint32_t checksum(const struct handle *fields)
 {
 	constexpr uint64_t golden_ratio = 0x9e3779b97f4a7c15;
-	uint64_t words[sizeof(*fields) / sizeof(uint64_t)], sum = 0;
-	memcpy(words, fields, sizeof(words));
-	words[0] &= ~((uint64_t)UINT8_MAX << 8 * offsetof(struct handle, version));
-	words[array_length(words) - 1] &= UINT32_MAX;
+	constexpr uint64_t version_bits = 0xff0000;
+	typedef uint64_t word [[gnu::may_alias]];
+	const word *words = (const word *)fields;
+	uint64_t sum = 0;
 #pragma GCC unroll 8
-	for (size_t i = 0; i < array_length(words); i += 2) {
-		unsigned __int128 product = words[i] + (i + 1) * golden_ratio;
-		product *= words[i + 1] + (i + 2) * golden_ratio;
+	for (size_t i = 0; i < 16; i += 2) {
+		uint64_t left = (i == 0 ? words[i] & ~version_bits : words[i]) + (i + 1) * golden_ratio;
+		uint64_t right = (i == 14 ? fields->rkey : words[i + 1]) + (i + 2) * golden_ratio;
+		unsigned __int128 product = (unsigned __int128)left * right;
 		sum += (uint64_t)product ^ (uint64_t)(product >> 64);
+		__asm__("" : "+r"(sum)); /* Or GCC multiplies first and spills the products. */
 	}
 	return (uint32_t)(sum ^ sum >> 32);
 }
