@@ -35,7 +35,8 @@ void dial_start(struct dial *dial, const struct peer *peer)
 	struct address address;
 	struct subnet subnet;
 	for (unsigned i = 0; address_set_get(&dial->contact.addresses, i, &address); i++)
-		on_link |= (network_nearest(host, &address, false, &subnet) && subnet_has(&subnet, &address)) << i;
+		if (network_nearest(host, &address, false, &subnet) && subnet_has(&subnet, &address))
+			on_link |= !address_equals(&subnet.address, &address) << i; /* Every host may have that. */
 	for (enum path_id path = 0; path < PATH_COUNT; path++) {
 		if (host->paths[path] && dial->contact.paths >> path & 1)
 			dial->untried |= ways_of(path);

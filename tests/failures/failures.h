@@ -50,6 +50,8 @@ struct attempt {
 	char error[512], path[8];
 };
 void run_attempt(struct peer *self, void *attempt);
+/* A first put, which must still be connecting afterwards. */
+void start_attempt(struct peer *self, void *attempt);
 void expect_attempt(struct peer *origin, struct attempt *attempt, int status);
 
 size_t peer_descriptors(struct peer *peer);

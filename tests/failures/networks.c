@@ -397,15 +397,6 @@ Standalone(networks, an_owner_is_reached_through_a_published_port)
 	exchange(host_at("10.1.0.2/24"), owner, "tcp");
 }
 
-static void start_attempt(struct peer *self, void *argument)
-{
-	struct attempt *attempt = argument;
-
-	attempt->remote = remote_import(self->context, &attempt->handle);
-	check_ok(p2prma_put_signal(self->queue, attempt->remote, 0, "x", 1, 1));
-	check_error(p2prma_flush(self->queue, 20), ETIMEDOUT);
-}
-
 Standalone(networks, old_and_new_handles_of_an_owner_share_one_connection)
 {
 	struct pair pair = pair_spawn(EVERY_PATH);

@@ -310,15 +310,6 @@ Standalone(owners, stopped_for_longer_than_the_timeout)
 	check_ok(p2prma_context_close(rig.context));
 }
 
-static void start_connecting(struct peer *self, void *argument)
-{
-	struct attempt *attempt = argument;
-
-	attempt->remote = remote_import(self->context, &attempt->handle);
-	check_ok(p2prma_put_signal(self->queue, attempt->remote, 0, "x", 1, 1));
-	check_error(p2prma_flush(self->queue, 50), ETIMEDOUT);
-}
-
 /* The origin is resumed first, and so finds its time up and still no answer. */
 Standalone(owners, stopped_with_the_whole_job_while_it_connects)
 {
@@ -332,7 +323,7 @@ Standalone(owners, stopped_with_the_whole_job_while_it_connects)
 	struct attempt attempt = {.handle = target->handle, .length = 8};
 
 	peer_stop(owner);
-	peer_call(origin, start_connecting, &attempt);
+	peer_call(origin, start_attempt, &attempt);
 	peer_stop(origin);
 	sleep_ms(timeout_ms + 500);
 	peer_resume(origin);

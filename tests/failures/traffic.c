@@ -84,6 +84,15 @@ void run_attempt(struct peer *self, void *argument)
 	free(source);
 }
 
+void start_attempt(struct peer *self, void *argument)
+{
+	struct attempt *attempt = argument;
+
+	attempt->remote = remote_import(self->context, &attempt->handle);
+	check_ok(p2prma_put_signal(self->queue, attempt->remote, 0, "x", 1, 1));
+	check_error(p2prma_flush(self->queue, 20), ETIMEDOUT);
+}
+
 static void expect_status(const struct attempt *attempt, int status)
 {
 	if (attempt->status != status)
