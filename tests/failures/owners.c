@@ -310,14 +310,14 @@ Standalone(owners, stopped_for_longer_than_the_timeout)
 	check_ok(p2prma_context_close(rig.context));
 }
 
-/* The origin is resumed first, and so finds its time up and still no answer. */
+/* The origin is resumed first, and so finds its time up and still no answer. It has no second address to try. */
 Standalone(owners, stopped_with_the_whole_job_while_it_connects)
 {
 	char options[64];
 	int64_t timeout_ms = allowance_ms(2000);
 
 	snprintf(options, sizeof(options), "paths=%s,tcp timeout=%jd %s", test_path(), (intmax_t)timeout_ms / 1000,
-		 on_path("verbs") ? "" : "interface=lo");
+		 on_path("verbs") ? "" : "interface=127.0.0.1");
 	struct peer *origin = peer_spawn(ASLEEP, options), *owner = peer_spawn(ASLEEP, options);
 	struct target *target = target_open_in(owner, REGISTERED, 8, READ_WRITE, NULL);
 	struct attempt attempt = {.handle = target->handle, .length = 8};
@@ -357,9 +357,9 @@ Standalone(owners, drops_an_origin_that_is_stopped_before_its_hello)
 	if (on_path("verbs"))
 		skip("its hello is part of the request");
 	int log = log_open();
-	struct peer *origin = peer_spawn(ASLEEP, on_path("shm") ? "paths=shm,tcp interface=lo" : NULL);
+	struct peer *origin = peer_spawn(ASLEEP, on_path("shm") ? "paths=shm,tcp interface=127.0.0.1" : NULL);
 	struct peer *owner =
-		peer_spawn_prepared(ASLEEP, "paths=shm,tcp interface=lo timeout=1 log=debug", log_to, &log);
+		peer_spawn_prepared(ASLEEP, "paths=shm,tcp interface=127.0.0.1 timeout=1 log=debug", log_to, &log);
 	struct target *target = target_open_in(owner, REGISTERED, 8, READ_WRITE, NULL);
 	struct attempt attempt = {.handle = target->handle, .length = 8};
 
