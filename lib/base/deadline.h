@@ -9,19 +9,23 @@
 
 struct deadline {
 	uint64_t patience, start, last_check;
+	uint64_t gaps; /* Their sum. */
 };
 
 static inline struct deadline deadline_after(uint64_t patience)
 {
 	uint64_t now = clock_now();
-	return (struct deadline){patience, now, now};
+	return (struct deadline){.patience = patience, .start = now, .last_check = now};
 }
 
-static inline bool deadline_passed(struct deadline *deadline)
+/* A peer whose host `has_answered` gets the length of the gaps on top. */
+static inline bool deadline_passed(struct deadline *deadline, bool has_answered)
 {
 	uint64_t now = clock_now();
-	if (now - deadline->last_check > SECOND)
+	if (now - deadline->last_check > SECOND) {
+		deadline->gaps += now - deadline->last_check;
 		deadline->start = now;
+	}
 	deadline->last_check = now;
-	return now - deadline->start >= deadline->patience;
+	return now - deadline->start >= deadline->patience + (has_answered ? deadline->gaps : 0);
 }

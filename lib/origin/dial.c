@@ -108,7 +108,7 @@ static int attempt(struct dial *dial, struct host *host, struct source *source, 
 /* Every way gets one try, however short the timeout. An owner whose host has answered may only be stopped. */
 static bool keeps_waiting(struct dial *dial, bool timed_out)
 {
-	bool overdue = deadline_passed(&dial->attempt_deadline);
+	bool overdue = deadline_passed(&dial->attempt_deadline, false);
 	if (timed_out)
 		return !overdue && dial->patience == FIRST_PATIENCE;
 	return !overdue || dial->channel->reached || !(dial->untried || dial->slow);
@@ -121,7 +121,7 @@ int dial_step(struct dial *dial, struct peer *peer, struct source *source, struc
 		hang_up(dial);
 		dial_start(dial, peer);
 	}
-	for (bool timed_out = deadline_passed(&dial->deadline);;) {
+	for (bool timed_out = deadline_passed(&dial->deadline, dial->channel && dial->channel->reached);;) {
 		if (!dial->channel && !dial->untried) {
 			if (!dial->slow || timed_out)
 				return fault(EHOSTUNREACH, "not found; it has ended, or can't be reached (%s)",

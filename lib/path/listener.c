@@ -103,7 +103,7 @@ static int hear(struct listener *listener, struct caller *caller)
 			caller->received += (unsigned)got;
 			continue;
 		}
-		if (socket_fault(got) != -EAGAIN || deadline_passed(&caller->deadline))
+		if (socket_fault(got) != -EAGAIN || deadline_passed(&caller->deadline, false))
 			return -ECONNRESET;
 		/* If this fails, the caller is still heard twice a second. */
 		if (!caller->watched)

@@ -310,7 +310,7 @@ Standalone(owners, stopped_for_longer_than_the_timeout)
 	check_ok(p2prma_context_close(rig.context));
 }
 
-/* The origin is resumed first, and so finds its time up and still no answer. It has no second address to try. */
+/* The origin is resumed first, and gets no answer for more than another timeout. It has no second address to try. */
 Standalone(owners, stopped_with_the_whole_job_while_it_connects)
 {
 	char options[64];
@@ -327,7 +327,7 @@ Standalone(owners, stopped_with_the_whole_job_while_it_connects)
 	peer_stop(origin);
 	sleep_ms(timeout_ms + 500);
 	peer_resume(origin);
-	sleep_ms(timeout_ms / 3);
+	sleep_ms(timeout_ms + 700);
 	peer_resume(owner);
 	expect_attempt(origin, &attempt, 0);
 	check_contains(attempt.path, test_path());
