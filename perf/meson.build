@@ -11,6 +11,7 @@ perf_sources = files(
   '../tools/command/size.c',
   '../tools/command/stream.c',
   'adapters/p2prma_adapter.c',
+  'adapters/p2prma_engine.c',
   'tool/mailbox.c',
   'tool/main.c',
   'tool/options.c',
@@ -25,7 +26,9 @@ perf_sources = files(
   'workloads/scatter.c',
   'workloads/session.c',
   'workloads/stream.c',
+  'workloads/tasks.c',
   'workloads/threads.c',
+  'workloads/worker.c',
 )
 perf_args = [strict_warnings, '-DRMA_ADAPTER="adapters/p2prma_adapter.h"']
 perf_include = include_directories('../lib', '../tools/command')

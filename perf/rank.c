@@ -20,7 +20,18 @@
 
 #include "workloads/session.h"
 
-enum argument { SCRATCH = 1, MEMORY, DURATION_MS, WINDOW, ORIGIN_CPU, OWNER_CPU, ORIGIN_SHIFT, OWNER_SHIFT, CELLS };
+enum argument {
+	SCRATCH = 1,
+	MEMORY,
+	BESIDE_WORKER,
+	DURATION_MS,
+	ORIGIN_CPU,
+	OWNER_CPU,
+	ORIGIN_SHIFT,
+	OWNER_SHIFT,
+	CELLS
+};
+enum cell_argument { CELL_TEST, CELL_SIZE, CELL_WINDOW, CELL_ARGUMENTS };
 
 /* A library that takes this long over one step has hung. */
 enum { WATCHDOG_S = 10 };
@@ -80,8 +91,24 @@ static const struct workload cache_line = {
 };
 
 const struct workload *const workloads[] = {
-	&cache_line, &put_latency, &get_latency,   &put_signal,	   &fetch_add, &get_from_busy,
-	&put_rate,   &get_rate,	   &put_bandwidth, &get_bandwidth, &handoff,   NULL,
+	&cache_line,
+	&put_latency,
+	&get_latency,
+	&put_signal,
+	&fetch_add,
+	&get_from_busy,
+	&put_rate,
+	&get_rate,
+	&put_bandwidth,
+	&get_bandwidth,
+	&handoff,
+#ifdef HAS_ENGINE
+	&message_latency,
+	&message_rate,
+	&deliveries,
+	&offers,
+#endif
+	NULL,
 };
 
 static double line_ns(void)
@@ -104,12 +131,13 @@ static void measure(char **argv, size_t cells, enum memory memory)
 	struct job *jobs = allocate(cells * sizeof(*jobs));
 
 	for (size_t i = 0; i < cells; i++) {
-		char **cell = argv + CELLS + 2 * i;
-		int workload = workload_named(cell[0]);
+		char **cell = argv + CELLS + CELL_ARGUMENTS * i;
+		int workload = workload_named(cell[CELL_TEST]);
 
 		if (workload <= 0)
-			errx(EXIT_FAILURE, "no test is called %s", cell[0]);
-		jobs[i] = job_for((size_t)workload, number(cell[1]), number(argv[WINDOW]));
+			errx(EXIT_FAILURE, "no test is called %s", cell[CELL_TEST]);
+		jobs[i] = job_for((size_t)workload, number(cell[CELL_SIZE]), number(cell[CELL_WINDOW]));
+		jobs[i].beside_worker = number(argv[BESIDE_WORKER]);
 		layout.capacity = larger(layout.capacity, workloads[workload]->fit(&jobs[i]));
 	}
 	session_open(&layout);
@@ -156,7 +184,7 @@ int main(int argc, char **argv)
 
 	if (argc == 2 && strcmp(argv[1], "--version") == 0)
 		return puts(rma_version()) == EOF;
-	if (argc <= CELLS || (argc - CELLS) % 2)
+	if (argc <= CELLS || (argc - CELLS) % CELL_ARGUMENTS)
 		errx(EXIT_FAILURE, "perf/compare runs this program");
 	while (memory < MEMORY_SHARED && strcmp(argv[MEMORY], memory_names[memory]) != 0)
 		memory++;
@@ -168,7 +196,7 @@ int main(int argc, char **argv)
 	pin_to_cpu((int)number(argv[ORIGIN_CPU + pair_side]));
 	rma_open(memory);
 	if (pair_side == ORIGIN)
-		measure(argv, (size_t)(argc - CELLS) / 2, memory);
+		measure(argv, (size_t)(argc - CELLS) / CELL_ARGUMENTS, memory);
 	else
 		session_serve();
 	rma_close();

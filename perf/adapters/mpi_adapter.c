@@ -19,7 +19,7 @@ const char *rma_version(void)
 /* Buffers of the caller's come and go, which takes a dynamic window. */
 void rma_open(enum memory memory)
 {
-	MPI_Init(NULL, NULL);
+	MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &(int){0});
 	dynamic = memory != MEMORY_ALLOCATED;
 	if (dynamic) {
 		MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &mpi_window);

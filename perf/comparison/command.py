@@ -12,10 +12,14 @@ from pathlib import Path
 
 from . import report
 from .libraries import build_programs
-from .samples import MEMORY, Cell, Method, form_groups, measure
+from .samples import GROUPS, Cell, Method, belongs, form_groups, measure
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 TABLE = {
+    "message": [48],
+    "message-rate": [48],
+    "deliver": [4 * KIB, 64 * KIB, MIB],
+    "offer": [4 * KIB, 64 * KIB, MIB],
     "put": [8],
     "get": [8],
     "fetch-add": [8],
@@ -27,6 +31,7 @@ TABLE = {
     "put-signal": [8, 4 * KIB],
     "handoff": [4 * KIB],
 }
+FIXED_SIZE_TESTS = ("fetch-add", "message", "message-rate")
 SWEEP_TESTS = ["put-bw", "get-bw", "put-signal"]
 # Powers of four, with an odd size between each and the next up to 16 MiB.
 SWEEP_SIZES = sorted([4**power for power in range(15)] + [2 * 4**power + 1 for power in range(12)])
@@ -72,7 +77,13 @@ def parse(description: str | None) -> argparse.Namespace:
     add("--sweep", type=Path, metavar="FILE.svg", help="sweep the sizes, and plot them there with gnuplot")
     add("--sizes", type=sizes, metavar="LIST", help="use these sizes in every test")
     add("--tests", type=lambda text: text.lower().replace(",", " ").split(), metavar="LIST", help=", ".join(TABLE))
-    add("--window", type=positive, default=0, metavar="N", help="operations per flush (default: 256 or 16)")
+    add(
+        "--window",
+        type=positive,
+        default=0,
+        metavar="N",
+        help="operations per flush, or under way (default: each test's own)",
+    )
     add("--misalign", type=pair, default=[0, 0], metavar="A,B", help="shift the origin's and the owner's buffers")
     add("--cpus", type=pair, default=allowed_cpus[:2], metavar="A,B", help="(default: the first two allowed)")
     add("--line", type=positive, metavar="NS", help="count only samples for which a cache line took about this long")
@@ -80,7 +91,7 @@ def parse(description: str | None) -> argparse.Namespace:
     add("--milliseconds", type=positive, metavar="N", help="time for each run (default: 30, or 8 in a sweep)")
     options = parser.parse_args()
 
-    for kind, given, known in (("group", options.groups, [*MEMORY]), ("test", options.tests or [], [*TABLE])):
+    for kind, given, known in (("group", options.groups, GROUPS), ("test", options.tests or [], [*TABLE])):
         for name in set(given) - set(known):
             parser.error(f"no {kind} is called '{name}'; there are {', '.join(known)}")
     if len(set(options.cpus) & set(allowed_cpus)) != 2:
@@ -89,13 +100,26 @@ def parse(description: str | None) -> argparse.Namespace:
         parser.error("--misalign takes at most 4095 bytes")
     if options.sweep and not options.sweep.parent.is_dir():
         parser.error(f"there is no folder {options.sweep.parent} for the plot")
+    if not any(belongs(cell, group) for cell in cells_for(options) for group in options.groups or GROUPS):
+        parser.error("those groups have none of those tests")
     return options
+
+
+def windows_for(test: str, size: int, options: argparse.Namespace) -> list[int]:
+    if test not in ("deliver", "offer") or options.window or options.sweep:
+        return [0]
+    return [1, 16] if size < MIB else [16]
 
 
 def cells_for(options: argparse.Namespace) -> list[Cell]:
     tests = options.tests or (SWEEP_TESTS if options.sweep else TABLE)
     chosen = options.sizes or (SWEEP_SIZES if options.sweep else None)
-    return [Cell(test, size) for test in tests for size in (chosen if chosen and test != "fetch-add" else TABLE[test])]
+    return [
+        Cell(test, size, window)
+        for test in tests
+        for size in (chosen if chosen and test not in FIXED_SIZE_TESTS else TABLE[test])
+        for window in windows_for(test, size, options)
+    ]
 
 
 def compare(options: argparse.Namespace) -> None:
@@ -111,7 +135,7 @@ def compare(options: argparse.Namespace) -> None:
     )
     with tempfile.TemporaryDirectory(prefix="p2prma-compare-") as work:
         programs = build_programs([prefix.resolve() for prefix in options.prefix], not options.no_system, Path(work))
-        groups = form_groups(list(dict.fromkeys(options.groups or MEMORY)), cells_for(options), programs, options.line)
+        groups = form_groups(list(dict.fromkeys(options.groups or GROUPS)), cells_for(options), programs, options.line)
         measure(groups, method)
     report.print_method(groups, method)
     for group in groups:

@@ -39,11 +39,17 @@ class Library:
 HEAP = ("registered", "shared")
 HOST = ("allocated", *HEAP)
 TCP = ("tcp",)
+TASKS_HOST = ("tasks-shm", "worker-shm")
+TASKS_TCP = ("tasks-tcp", "worker-tcp")
 # For UCX. With a single transport a fence need not flush; gets over TCP are three times as quick in long segments.
 CHEAP_FENCE = {"UCX_FENCE_MODE": "weak"}
 LONG_SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "64k", "UCX_TCP_RX_SEG_SIZE": "256k"}
+# Open MPI takes UCX only for certain network cards, unless it is told otherwise.
+OVER_UCX = {f"OMPI_MCA_{name}": "ucx" for name in ("pml", "osc")} | {
+    f"OMPI_MCA_pml_ucx_{name}": "any" for name in ("tls", "devices")
+}
 LIBRARIES = [
-    Library(OURS, "p2prma", "p2prma", [Setting(HOST), Setting(TCP, {"P2PRMA_PATHS": "tcp"})]),
+    Library(OURS, "p2prma", "p2prma", [Setting(HOST + TASKS_HOST), Setting(TCP + TASKS_TCP, {"P2PRMA_PATHS": "tcp"})]),
     Library(
         "UCX",
         "ucx",
@@ -67,9 +73,9 @@ LIBRARIES = [
         "mpi",
         [
             # Its own one-sided components, since UCX is a contestant anyway.
-            Setting(HOST, {"OMPI_MCA_osc": "^ucx", "OMPI_MCA_pml": "ob1"}),
+            Setting(HOST + TASKS_HOST, {"OMPI_MCA_osc": "^ucx", "OMPI_MCA_pml": "ob1"}),
             Setting(
-                TCP,
+                TCP + TASKS_TCP,
                 {
                     "OMPI_MCA_osc": "^ucx,sm",
                     "OMPI_MCA_pml": "ob1",
@@ -77,6 +83,8 @@ LIBRARIES = [
                     "OMPI_MCA_btl_tcp_if_include": "lo",
                 },
             ),
+            Setting(TASKS_HOST, OVER_UCX, "over UCX"),
+            Setting(TASKS_TCP, {**OVER_UCX, "UCX_TLS": "tcp,self", **LONG_SEGMENTS}, "over UCX"),
         ],
         ("mpiexec.openmpi", "mpiexec"),
         ("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
@@ -86,9 +94,12 @@ LIBRARIES = [
         "mpich",
         "mpi",
         [
-            Setting(HOST),
+            Setting(HOST + TASKS_HOST),
             # It runs over UCX or libfabric, as it was built.
-            Setting(TCP, {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", **LONG_SEGMENTS, "FI_PROVIDER": "tcp"}),
+            Setting(
+                TCP + TASKS_TCP,
+                {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", **LONG_SEGMENTS, "FI_PROVIDER": "tcp"},
+            ),
         ],
         ("mpiexec.mpich", "mpiexec"),
         ("-hosts", "127.0.0.1"),
@@ -170,7 +181,9 @@ def compile_program(installation: Installation, path: Path) -> Program:
     # A build folder's package names no folder for p2prma.h.
     compiler += ["-idirafter", str(PERF.parent / "include")]
     sources = [f'-DRMA_ADAPTER="{adapter}.h"', *(str(PERF / name) for name in [*SOURCES, f"{adapter}.c"])]
-    subprocess.run([*compiler, *sources, "-o", path, *installation.flags, "-lm"], check=True)
+    if (engine := PERF / f"adapters/{library.adapter}_engine.c").exists():
+        sources += ["-DHAS_ENGINE", str(engine), *(str(PERF / f"workloads/{name}.c") for name in ("tasks", "worker"))]
+    subprocess.run([*compiler, *sources, "-o", path, *installation.flags, "-lm", "-pthread"], check=True)
     version = re.search(r"\d+(\.\d+)+", subprocess.check_output([path, "--version"], text=True))
 
     command = [str(path)]

@@ -44,7 +44,7 @@ def three_figures(value: float) -> str:
 
 def cell_name(cell: Cell) -> str:
     unit, scale = next(each for each in (("MiB", 1 << 20), ("KiB", 1 << 10), ("B", 1)) if cell.size % each[1] == 0)
-    return f"{cell.test}, {cell.size // scale} {unit}"
+    return f"{cell.test}, {cell.size // scale} {unit}" + (f", window {cell.window}" if cell.window else "")
 
 
 def figure(cell: Cell, nanoseconds: float) -> str:
@@ -100,7 +100,7 @@ def print_scores(groups: list[Group]) -> None:
 
 def plot(groups: list[Group], path: Path) -> None:
     """A panel for each group and test: p2prma, and the best peer at each size."""
-    tests = list(dict.fromkeys(cell.test for cell in groups[0].cells))
+    tests = list(dict.fromkeys(cell.test for group in groups for cell in group.cells))
     script = [
         f"set terminal svg size {400 * len(tests)},{290 * len(groups)} font 'sans-serif,12' background 'white'",
         f"set multiplot layout {len(groups)},{len(tests)}",

@@ -11,21 +11,24 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .libraries import OURS, Program, Setting
+from .libraries import OURS, TASKS_HOST, TASKS_TCP, Program, Setting
 
-MEMORY = {"allocated": "allocated", "registered": "registered", "shared": "registered", "tcp": "registered"}
+TASK_GROUPS = sorted(TASKS_HOST + TASKS_TCP)
+GROUPS = [*TASK_GROUPS, "allocated", "registered", "shared", "tcp"]
+TASK_TESTS = ("message", "message-rate", "deliver", "offer")
 # Cache-line times within this factor of each other come from one placement of the two CPUs.
 SAME_PLACEMENT = 1.7
 # A peer this much slower than the best peer in every cell is not run again.
 OUT_OF_THE_RACE = 1.3
 # Further rounds, for cells that have no sample under the usual placement.
 SPARE_ROUNDS = 3
-SAMPLE_LINE = re.compile(r"^([a-z-]+) (\d+) ([\d.e+]+) ([\d.e+]+) ([\d.e+]+)$", re.MULTILINE)
+SAMPLE_LINE = re.compile(r"^[a-z-]+ \d+ ([\d.e+]+) ([\d.e+]+) ([\d.e+]+)$", re.MULTILINE)
 
 
 class Cell(NamedTuple):
     test: str
     size: int
+    window: int = 0  # 0: the method's, or else the test's own
 
 
 class Sample(NamedTuple):
@@ -51,6 +54,7 @@ class Contestant:
     program: Program
     setting: Setting
     memory: str
+    beside_worker: bool
     samples: dict[Cell, list[Sample]] = field(default_factory=lambda: defaultdict(list))
     failures: list[str] = field(default_factory=list)
 
@@ -74,8 +78,9 @@ class Contestant:
         # Inside an MPI job these would pass for the program's own rank.
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("PMI_", "OMPI_COMM"))}
         with tempfile.NamedTemporaryFile() as scratch:
-            arguments = [scratch.name, self.memory, method.milliseconds, method.window, *method.cpus, *method.misalign]
-            arguments += [part for cell in cells for part in cell]
+            arguments = [scratch.name, self.memory, int(self.beside_worker), method.milliseconds]
+            arguments += [*method.cpus, *method.misalign]
+            arguments += [part for cell in cells for part in (cell.test, cell.size, cell.window or method.window)]
             done = subprocess.run(
                 [*isolate, *self.program.command, *map(str, arguments)],
                 env=environment | self.setting.environment,
@@ -86,8 +91,8 @@ class Contestant:
                 check=False,
             )
         rows = SAMPLE_LINE.findall(done.stdout)
-        for test, size, *times in rows:
-            self.samples[Cell(test, int(size))].append(Sample(*map(float, times)))
+        for cell, times in zip(cells, rows, strict=False):
+            self.samples[cell].append(Sample(*map(float, times)))
         if len(rows) < len(cells):
             cell = cells[len(rows)]
             said = [line.strip() for line in done.stderr.splitlines() if re.search(r"\w", line)]
@@ -136,21 +141,27 @@ class Group:
         return close + unsettled + untried
 
 
+def belongs(cell: Cell, group: str) -> bool:
+    # A handoff registers a buffer, which an allocated MPI window can't take. Messages give a worker nothing to do.
+    left_out = (group, cell.test) == ("allocated", "handoff") or ("worker" in group and cell.test == "message-rate")
+    return (cell.test in TASK_TESTS) == (group in TASK_GROUPS) and not left_out
+
+
 def form_groups(names: list[str], cells: list[Cell], programs: list[Program], line: float | None = None) -> list[Group]:
-    """Groups that ask the same of a peer share it, and so its samples."""
+    """Groups that ask the same of a peer share it, and so its samples. Those with none of the cells are left out."""
     contestants: dict[tuple[str, int, str], Contestant] = {}
     groups = []
     for name in names:
         members = []
         for program in programs:
-            memory = "shared" if name == "shared" and program.library.name == OURS else MEMORY[name]
+            like = "registered" if name == "shared" and program.library.name != OURS else name
+            memory = like if like in ("allocated", "shared") else "registered"
             for number, setting in enumerate(program.library.settings):
                 if name in setting.groups:
-                    key = (program.command[-1], number, memory)
-                    members.append(contestants.setdefault(key, Contestant(program, setting, memory)))
-        # A handoff registers a buffer, which an allocated MPI window can't take.
-        own_cells = [cell for cell in cells if name != "allocated" or cell.test != "handoff"]
-        groups.append(Group(name, own_cells, members[0], members[1:], line))
+                    contestant = Contestant(program, setting, memory, beside_worker="worker" in name)
+                    members.append(contestants.setdefault((program.command[-1], number, like), contestant))
+        if own_cells := [cell for cell in cells if belongs(cell, name)]:
+            groups.append(Group(name, own_cells, members[0], members[1:], line))
     return groups
 
 

@@ -68,17 +68,37 @@ class Arithmetic(unittest.TestCase):
 
 class Command(unittest.TestCase):
     def test_bad_arguments_name_their_cause(self) -> None:
-        for arguments, cause in {"udp": "no group", "--sizes 0": "not between", "--tests jump": "no test"}.items():
+        causes = {
+            "udp": "no group",
+            "--sizes 0": "not between",
+            "--tests jump": "no test",
+            "tcp --tests offer": "none of",
+        }
+        for arguments, cause in causes.items():
             done = compare(*arguments.split())
             self.assertEqual(done.returncode, 2)
             self.assertIn(cause, done.stderr)
 
-    def test_a_brief_comparison(self) -> None:
-        peers = [peer for peer in libraries.LIBRARIES[1:] if libraries.find(peer, [], system=True)]
+    def peers_in(self, group: str) -> list[libraries.Library]:
+        entered = [peer for peer in libraries.LIBRARIES[1:] if any(group in each.groups for each in peer.settings)]
+        peers = [peer for peer in entered if libraries.find(peer, [], system=True)]
         isolated = subprocess.run(["unshare", "--net", "--map-root-user", "true"], check=False).returncode == 0
         if not (peers and isolated and shutil.which("gnuplot") and len(os.sched_getaffinity(0)) > 1):
             self.assertFalse(os.environ.get("P2PRMA_TEST_NO_SKIP"), "what the comparison needs is missing")
             self.skipTest("it needs a peer library, gnuplot, two CPUs and network namespaces")
+        return peers
+
+    def test_a_runtime_against_mpi(self) -> None:
+        peers = self.peers_in("tasks-shm")
+        done = compare("tasks-shm", "worker-tcp", "--prefix", os.environ["BUILD"], "--rounds=1", "--milliseconds=1")
+        self.assertEqual(done.returncode, 0, done.stderr)
+        for expected in ("### tasks-shm", "### worker-tcp", "offer, 4 KiB, window 16", *(peer.name for peer in peers)):
+            self.assertIn(expected, done.stdout)
+        self.assertNotIn("wrong data", done.stdout)
+        self.assertNotRegex(done.stdout, r"MPICH \S+ stopped")
+
+    def test_a_brief_comparison(self) -> None:
+        peers = self.peers_in("shared")
         with tempfile.TemporaryDirectory() as folder:
             plot = Path(folder, "plot.svg")
             brief = ["--rounds=1", "--milliseconds=1", "--sizes=13,70001", "--tests=put-signal,get,fetch-add,handoff"]

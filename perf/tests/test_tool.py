@@ -20,11 +20,13 @@ PATH = os.environ["TEST_PATH"]
 SKIPPED = 77
 PATIENCE = 120
 KIND_TESTS = {"put-kind", "get-kind", "first-touch", "first-advised"}
+TASK_TESTS = {"message", "message-rate", "deliver", "offer"}
 TESTS = {
     *("put", "get", "put-signal", "fetch-add", "get-busy", "notice", "handoff", "register"),
     *("put-rate", "get-rate", "submit", "notice-rate", "threads", "regions"),
     *("put-bw", "get-bw", "put-tile", "get-tile", "array-add", "array-fetch-add"),
     *KIND_TESTS,
+    *TASK_TESTS,
 }
 MEMORIES = ["allocated", "registered", "shared"]
 SMALL = "--span 256k --regions 1,100"
@@ -96,6 +98,14 @@ class Workloads(ToolTest):
     def test_a_window_deeper_than_the_queue_and_the_inbox(self) -> None:
         rows = self.rows("-t submit,notice-rate -w 5000 -n 10000")
         self.assertEqual({(row["window"], row["operations"]) for row in rows}, {(5000, 10000)})
+
+    def test_a_runtime_at_any_depth_and_beside_a_worker(self) -> None:
+        tests = f"-m registered --span 64k -s 100 -t {','.join(TASK_TESTS)}"
+        for arguments, window in {"-w 1 -n 1200": 1, "-w 5000 -n 2000": 256, "-w 3 -n 30 --worker": 3}.items():
+            rows = self.rows(f"{tests} {arguments}")
+            self.assertEqual({row["test"] for row in rows}, TASK_TESTS)
+            self.assertEqual({row["window"] for row in rows if row["test"] != "message"}, {window})
+            self.assertEqual({row["worker"] for row in rows}, {"--worker" in arguments})
 
     def test_a_sleeping_owner_leaves_large_copies_to_the_kernel(self) -> None:
         arguments = "-t get-bw,put-signal,fetch-add -m registered -s 70001 --span 1M -n 200 --asleep"
@@ -281,7 +291,7 @@ class TwoSides(ToolTest):
         self.assert_fails(run(f"--connect {handle}"), 1, "can't reach the server")
 
     def test_neither_side_outwaits_the_other(self) -> None:
-        for test in ("put-rate", "put-signal", "notice", "notice-rate", "get-busy", "threads"):
+        for test in ("put-rate", "put-signal", "notice", "notice-rate", "get-busy", "threads", "offer"):
             for victim in ("server", "client"):
                 with self.subTest(test=test, victim=victim):
                     self.assert_survivor_reports(victim, test)

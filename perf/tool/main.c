@@ -13,10 +13,11 @@
 enum { COUNTERS_MAX = 64 };
 
 const struct workload *const workloads[] = {
-	&put_latency,	&get_latency,	&put_signal,	&fetch_add,   &get_from_busy, &notice_latency,	&handoff,
-	&registration,	&put_rate,	&get_rate,	&submit_rate, &notice_rate,   &thread_rate,	&region_rate,
-	&put_bandwidth, &get_bandwidth, &put_tile,	&get_tile,    &array_add,     &array_fetch_add, &put_kind,
-	&get_kind,	&first_touch,	&first_advised, NULL,
+	&put_latency,	  &get_latency,	    &put_signal,    &fetch_add,	    &get_from_busy, &notice_latency,
+	&handoff,	  &registration,    &put_rate,	    &get_rate,	    &submit_rate,   &notice_rate,
+	&thread_rate,	  &region_rate,	    &put_bandwidth, &get_bandwidth, &put_tile,	    &get_tile,
+	&array_add,	  &array_fetch_add, &put_kind,	    &get_kind,	    &first_touch,   &first_advised,
+	&message_latency, &message_rate,    &deliveries,    &offers,	    NULL,
 };
 
 struct jobs {
@@ -47,6 +48,7 @@ static void add_size(struct jobs *jobs, const struct settings *settings, size_t 
 		return;
 	job.span = settings->span;
 	job.owner_sleeps = settings->owner_sleeps;
+	job.beside_worker = workload->uses_worker && settings->beside_worker;
 	job.kinds[ORIGIN] = settings->kinds[ORIGIN];
 	job.kinds[OWNER] = settings->kinds[OWNER];
 	job.row = workload->uses_rows ? settings->row : 0;

@@ -14,6 +14,7 @@ enum {
 	OPTION_MISALIGN,
 	OPTION_SPAN,
 	OPTION_ASLEEP,
+	OPTION_WORKER,
 	OPTION_ROW,
 	OPTION_THREADS,
 	OPTION_REGIONS,
@@ -40,10 +41,15 @@ static const struct argp_option options[] = {
 	 "host leaves only the tests that mention it",
 	 0},
 	{"path", 'P', "NAME", 0, "shm, verbs or tcp (default: the best that reaches the server)", 0},
-	{"window", 'w', "N", 0, "Operations between flushes (default: 256 for rates, 16 for bandwidth)", 0},
+	{"window", 'w', "N", 0,
+	 "Operations between flushes, or under way (default: 128 or 256 for rates, otherwise 16)", 0},
 	{"misalign", OPTION_MISALIGN, "A[,B]", 0,
 	 "Start the origin's buffers A bytes past a page boundary, and the owner's B (default: A)", 0},
 	{"asleep", OPTION_ASLEEP, NULL, 0, "The owner sleeps instead of polling, as perftest's server does", 0},
+	{"worker", OPTION_WORKER, NULL, 0,
+	 "In the tests message, message-rate, deliver and offer, each side naps between polls beside a thread that "
+	 "computes for each buffer",
+	 0},
 	{"span", OPTION_SPAN, "SIZE", 0, "Memory that bandwidth tests walk through (default: 64MiB)", 0},
 	{"row", OPTION_ROW, "SIZE", 0, "Bytes in each row of a tile (default: 1KiB)", 0},
 	{"threads", OPTION_THREADS, "LIST", 0, "Thread counts for the test 'threads' (default: 1,2)", 0},
@@ -125,7 +131,8 @@ static void append(struct list *list, size_t item)
 {
 	if (list->count == LIST_MAX)
 		REFUSE("more than %d values", LIST_MAX);
-	list->items[list->count++] = item;
+	else
+		list->items[list->count++] = item;
 }
 
 static void append_numbers(struct list *list, char *text, size_t least, size_t most)
@@ -274,6 +281,9 @@ static void set_client_option(struct settings *settings, int key, char *text)
 		break;
 	case OPTION_ASLEEP:
 		settings->owner_sleeps = true;
+		break;
+	case OPTION_WORKER:
+		settings->beside_worker = true;
 		break;
 	case OPTION_SPAN:
 		settings->span = number(text, 1, SIZE_LIMIT);

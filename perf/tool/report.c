@@ -126,6 +126,8 @@ static void print_details(const struct row *row)
 		printf(" of %.0f B each", row->result.bytes_per_region);
 	if (test->uses_kinds)
 		printf(", %s origin, %s owner", kind_names[row->job.kinds[ORIGIN]], kind_names[row->job.kinds[OWNER]]);
+	if (row->job.beside_worker)
+		printf(", beside a worker");
 	if (test->counts_faults)
 		printf(", %.0f page faults", found->page_faults);
 	if (found->advice_ns > 0)
@@ -189,6 +191,7 @@ static json_t *record_for(const struct row *row)
 		{"row_bytes", test->uses_rows ? json_integer((json_int_t)row->job.row) : json_null()},
 		{"threads", json_integer((json_int_t)row->job.threads)},
 		{"regions", json_integer((json_int_t)row->job.regions)},
+		{"worker", json_boolean(row->job.beside_worker)},
 		{"operations", json_integer((json_int_t)result->operations)},
 		{"batch", json_integer((json_int_t)result->batch)},
 		{"p50_ns", json_real(result->p50_ns)},

@@ -22,7 +22,7 @@ struct settings {
 	struct list cpus;  /* empty, or by enum side */
 	size_t misalign[2], kinds[2];
 	size_t window, span, row;
-	bool owner_sleeps;
+	bool owner_sleeps, beside_worker;
 	struct effort effort;
 	enum format format;
 };

@@ -19,19 +19,10 @@ void *allocate(size_t length)
 	return memset(memory, 0, length);
 }
 
-/* No byte is zero, so none passes for a byte that never came. */
 static void write_pattern(unsigned char *bytes, size_t length)
 {
-	const uint64_t each_byte = 0x0101010101010101;
-
-	for (size_t at = 0; at < length; at += sizeof(uint64_t)) {
-		uint64_t noise = (at + 1) * 0x9e3779b97f4a7c15;
-		uint64_t word = ((noise ^ noise >> 29) & 0x7f * each_byte) | each_byte;
-
-		if (at & PATTERN_SHIFT)
-			word |= 0x80 * each_byte;
-		memcpy(bytes + at, &word, sizeof(word));
-	}
+	for (size_t at = 0; at < length; at += sizeof(uint64_t))
+		memcpy(bytes + at, &(uint64_t){pattern_word(at)}, sizeof(uint64_t));
 }
 
 /*

@@ -47,6 +47,21 @@ void buffers_close(void);
 /* Whether the sink holds the source's bytes. Either way they are zero again. */
 bool buffers_take(size_t sink_offset, size_t source_offset, size_t length);
 
+/* The source's word at an aligned offset. No byte is zero, so none passes for a byte that never came. */
+static inline uint64_t pattern_word(size_t at)
+{
+	constexpr uint64_t each_byte = 0x0101010101010101;
+	const uint64_t noise = (at + 1) * 0x9e3779b97f4a7c15;
+
+	return ((noise ^ noise >> 29) & 0x7f * each_byte) | (at & PATTERN_SHIFT ? 0x81 : 0x01) * each_byte;
+}
+
+/* Unlike a look at the source, it costs no cache miss. */
+static inline unsigned char pattern_byte(size_t at)
+{
+	return pattern_word(at - at % sizeof(uint64_t)) >> at % sizeof(uint64_t) * 8;
+}
+
 /* Zeroed and page-aligned heap memory. It ends the process if there is none. */
 void *allocate(size_t length);
 

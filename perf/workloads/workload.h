@@ -20,7 +20,8 @@ struct job {
 	uint64_t threads;
 	uint64_t regions;
 	uint64_t owner_sleeps; /* where it would poll */
-	uint64_t kinds[2];     /* p2prma_memory_kind, by enum side */
+	uint64_t beside_worker;
+	uint64_t kinds[2]; /* p2prma_memory_kind, by enum side */
 };
 
 struct workload {
@@ -32,7 +33,7 @@ struct workload {
 	size_t default_window;		     /* 0: one at a time, whatever is asked */
 	bool round_trip;		     /* a round is two operations, there and back */
 	bool moves_nothing;		     /* so it has no bandwidth */
-	bool uses_rows, uses_threads, uses_regions, uses_kinds, counts_faults;
+	bool uses_rows, uses_threads, uses_regions, uses_kinds, uses_worker, counts_faults;
 	double shortest_sample_ns; /* where starting a batch of rounds has a cost of its own */
 	enum waiting owner_waits;
 
@@ -54,6 +55,8 @@ extern const struct workload *const workloads[];
 /* For any library. */
 extern const struct workload put_latency, get_latency, get_from_busy, put_rate, get_rate, put_bandwidth, get_bandwidth,
 	fetch_add, put_signal, handoff;
+/* For those that have an engine. */
+extern const struct workload message_latency, message_rate, deliveries, offers;
 /* For p2prma alone. */
 extern const struct workload submit_rate, notice_latency, notice_rate, put_tile, get_tile, array_add, array_fetch_add,
 	thread_rate, region_rate, registration, put_kind, get_kind, first_touch, first_advised;
