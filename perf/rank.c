@@ -39,9 +39,9 @@ enum { WATCHDOG_S = 10 };
 static const double computing_ns = 20e6;
 
 static struct mailbox {
-	_Alignas(PAGE_BYTES) _Atomic uint64_t sent;
-	_Alignas(256) _Atomic uint64_t ball;
-	_Alignas(256) unsigned char message[PAIR_MESSAGE_MAX];
+	alignas(PAGE_BYTES) _Atomic uint64_t sent;
+	alignas(256) _Atomic uint64_t ball;
+	alignas(256) unsigned char message[PAIR_MESSAGE_MAX];
 } *mine, *theirs;
 static double duration_ns;
 
@@ -70,9 +70,8 @@ void pair_check_alive(void)
 {
 }
 
-static void bounce_line(const struct job *job, uint64_t first, uint64_t rounds)
+static void bounce_line(const struct job *, uint64_t, uint64_t rounds)
 {
-	(void)job, (void)first;
 	for (uint64_t ball = mine->ball + 1; rounds--; ball++) {
 		if (pair_side == ORIGIN)
 			atomic_store_explicit(&mine->ball, ball, memory_order_release);
@@ -91,24 +90,12 @@ static const struct workload cache_line = {
 };
 
 const struct workload *const workloads[] = {
-	&cache_line,
-	&put_latency,
-	&get_latency,
-	&put_signal,
-	&fetch_add,
-	&get_from_busy,
-	&put_rate,
-	&get_rate,
-	&put_bandwidth,
-	&get_bandwidth,
-	&handoff,
+	&cache_line,	  &put_latency,	 &get_latency,	 &put_signal,	 &fetch_add, &get_from_busy,
+	&put_rate,	  &get_rate,	 &put_bandwidth, &get_bandwidth, &handoff,
 #ifdef HAS_ENGINE
-	&message_latency,
-	&message_rate,
-	&deliveries,
-	&offers,
+	&message_latency, &message_rate, &deliveries,	 &offers,
 #endif
-	NULL,
+	nullptr,
 };
 
 static double line_ns(void)
@@ -122,7 +109,7 @@ static double line_ns(void)
 
 static size_t number(const char *text)
 {
-	return strtoull(text, NULL, 10);
+	return strtoull(text, nullptr, 10);
 }
 
 static void measure(char **argv, size_t cells, enum memory memory)
@@ -165,7 +152,7 @@ static pid_t choose_side(const char *scratch)
 
 	if (file < 0 || ftruncate(file, 2 * sizeof(*both)))
 		err(EXIT_FAILURE, "%s", scratch);
-	both = mmap(NULL, 2 * sizeof(*both), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	both = mmap(nullptr, 2 * sizeof(*both), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
 	if (both == MAP_FAILED || (!mpi_rank && (child = fork()) < 0))
 		err(EXIT_FAILURE, "can't start");
 	close(file);
@@ -188,7 +175,7 @@ int main(int argc, char **argv)
 		errx(EXIT_FAILURE, "perf/compare runs this program");
 	while (memory < MEMORY_SHARED && strcmp(argv[MEMORY], memory_names[memory]) != 0)
 		memory++;
-	duration_ns = strtod(argv[DURATION_MS], NULL) * 1e6;
+	duration_ns = strtod(argv[DURATION_MS], nullptr) * 1e6;
 
 	alarm(WATCHDOG_S);
 	owner = choose_side(argv[SCRATCH]);

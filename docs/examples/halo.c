@@ -145,7 +145,7 @@ int main(int argc, char **argv)
 		for (size_t c = 0; c < COLUMNS; c++)
 			cells[r + 1][0][c + 1] = initial(top + r, left + c);
 
-	check(p2prma_context_open(NULL, &context));
+	check(p2prma_context_open(nullptr, &context));
 	check(p2prma_queue_open(context, &queue));
 	meet_neighbours(context, grid);
 	for (int step = 0; step < STEPS; step++)

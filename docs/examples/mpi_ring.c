@@ -21,7 +21,7 @@ int main(int argc, char **argv)
 	p2prma_handle handle;
 	char mine[P2PRMA_HANDLE_TEXT_SIZE] = "", theirs[P2PRMA_HANDLE_TEXT_SIZE];
 
-	check(p2prma_context_open(NULL, &context));
+	check(p2prma_context_open(nullptr, &context));
 	check(p2prma_region_register(context, received, sizeof(received), P2PRMA_WRITE, &region));
 	check(p2prma_region_export(region, &handle));
 	check(p2prma_handle_format(&handle, mine, sizeof(mine)));

@@ -64,9 +64,9 @@ int main(int argc, char **argv)
 	MPI_Comm_rank(node, &rank_on_node);
 	int fetches = rank_on_node == 0;
 
-	check(p2prma_context_open(NULL, &context));
-	p2prma_remote *original = broadcast(rank == 0 ? make_table() : NULL, MPI_COMM_WORLD);
-	p2prma_region *copy = fetches ? fetch_table(original) : NULL;
+	check(p2prma_context_open(nullptr, &context));
+	p2prma_remote *original = broadcast(rank == 0 ? make_table() : nullptr, MPI_COMM_WORLD);
+	p2prma_region *copy = fetches ? fetch_table(original) : nullptr;
 	p2prma_remote *shared = broadcast(copy, node);
 
 	if (fetches)

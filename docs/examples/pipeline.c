@@ -6,7 +6,6 @@
  *     pipeline consume | pipeline produce
  */
 #include "example.h"
-#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -44,13 +43,13 @@ static void sleep_until_event(void)
 		errx(1, "the other side has gone silent");
 }
 
-/* Returns the cookie of a finished operation, or NULL. */
+/* Returns the cookie of a finished operation, or nullptr. */
 static void *take_completion(void)
 {
 	p2prma_completion completion;
 
 	if (!check(p2prma_queue_poll(queue, &completion, 1, 0)))
-		return NULL;
+		return nullptr;
 	if (completion.status < 0)
 		errx(1, "a transfer failed: %s", strerror(-completion.status));
 	return completion.cookie;
@@ -178,7 +177,7 @@ int main(int argc, char **argv)
 	events = epoll_create1(EPOLL_CLOEXEC);
 	if (events < 0)
 		err(1, "epoll_create1");
-	check(p2prma_context_open(NULL, &context));
+	check(p2prma_context_open(nullptr, &context));
 	check(p2prma_queue_open(context, &queue));
 	watch(check(p2prma_notice_fd(context)));
 	watch(check(p2prma_queue_fd(queue)));

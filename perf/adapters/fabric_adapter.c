@@ -50,7 +50,7 @@ static void find_provider(void)
 	wanted->domain_attr->cq_data_size = sizeof(uint32_t);
 	/* What a flush promises in the other libraries. */
 	wanted->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
-	must(fi_getinfo(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), NULL, NULL, 0, wanted, &provider));
+	must(fi_getinfo(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), nullptr, nullptr, 0, wanted, &provider));
 	fi_freeinfo(wanted);
 }
 
@@ -58,24 +58,24 @@ void rma_open(enum memory memory)
 {
 	struct fi_cq_attr queue = {.format = FI_CQ_FORMAT_DATA, .size = COMPLETIONS_HELD};
 	struct fi_av_attr table = {.type = FI_AV_UNSPEC};
-	char mine[PAIR_MESSAGE_MAX] = {0}, theirs[PAIR_MESSAGE_MAX];
+	char mine[PAIR_MESSAGE_MAX] = {}, theirs[PAIR_MESSAGE_MAX];
 	size_t length = sizeof(mine);
 
 	if (memory == MEMORY_ALLOCATED)
 		errx(EXIT_FAILURE, "libfabric allocates no memory");
 	find_provider();
 	fabric.inject_size = provider->tx_attr->inject_size;
-	must(fi_fabric(provider->fabric_attr, &network, NULL));
-	must(fi_domain(network, provider, &domain, NULL));
-	must(fi_av_open(domain, &table, &addresses, NULL));
-	must(fi_cq_open(domain, &queue, &fabric.completions, NULL));
-	must(fi_endpoint(domain, provider, &fabric.endpoint, NULL));
+	must(fi_fabric(provider->fabric_attr, &network, nullptr));
+	must(fi_domain(network, provider, &domain, nullptr));
+	must(fi_av_open(domain, &table, &addresses, nullptr));
+	must(fi_cq_open(domain, &queue, &fabric.completions, nullptr));
+	must(fi_endpoint(domain, provider, &fabric.endpoint, nullptr));
 	must(fi_ep_bind(fabric.endpoint, &addresses->fid, 0));
 	must(fi_ep_bind(fabric.endpoint, &fabric.completions->fid, FI_TRANSMIT | FI_RECV));
 	must(fi_enable(fabric.endpoint));
 	must(fi_getname(&fabric.endpoint->fid, mine, &length));
 	pair_swap(mine, theirs, sizeof(mine));
-	if (fi_av_insert(addresses, theirs, 1, &fabric.peer, 0, NULL) != 1)
+	if (fi_av_insert(addresses, theirs, 1, &fabric.peer, 0, nullptr) != 1)
 		must(-FI_EADDRNOTAVAIL);
 }
 
@@ -84,7 +84,7 @@ void rma_close(void)
 	struct fid_cq *completions = fabric.completions;
 
 	/* Reading completions fails once the other side has closed. */
-	fabric.completions = NULL;
+	fabric.completions = nullptr;
 	pair_meet();
 	must(fi_close(&fabric.endpoint->fid));
 	must(fi_close(&completions->fid));
@@ -94,13 +94,12 @@ void rma_close(void)
 	fi_freeinfo(provider);
 }
 
-void *rma_expose(rma_region *region, enum memory memory, void *data, size_t length, struct rma_key *key)
+void *rma_expose(rma_region *region, enum memory, void *data, size_t length, struct rma_key *key)
 {
 	static uint64_t last_key;
-	rma_remote remote = {0};
+	rma_remote remote = {};
 
-	(void)memory;
-	must(fi_mr_reg(domain, data, length, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, ++last_key, 0, region, NULL));
+	must(fi_mr_reg(domain, data, length, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, ++last_key, 0, region, nullptr));
 	remote.key = fi_mr_key(*region);
 	if (provider->domain_attr->mr_mode & FI_MR_VIRT_ADDR)
 		remote.address = (uintptr_t)data;
@@ -119,7 +118,6 @@ void rma_import(rma_remote *remote, const struct rma_key *key)
 	memcpy(remote, key->bytes, sizeof(*remote));
 }
 
-void rma_release(rma_remote *remote)
+void rma_release(rma_remote *)
 {
-	(void)remote;
 }

@@ -4,7 +4,6 @@
 
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_rma.h>
-#include <stdbool.h>
 
 typedef struct fid_mr *rma_region;
 typedef struct {
@@ -47,22 +46,21 @@ static inline void rma_progress(void)
 static inline void rma_put(rma_remote remote, size_t offset, const void *source, size_t length)
 {
 	fabric.unfinished++;
-	while (fabric_refused(fi_write(fabric.endpoint, source, length, NULL, fabric.peer, remote.address + offset,
-				       remote.key, NULL)))
+	while (fabric_refused(fi_write(fabric.endpoint, source, length, nullptr, fabric.peer, remote.address + offset,
+				       remote.key, nullptr)))
 		continue;
 }
 
 static inline void rma_get(rma_remote remote, size_t offset, void *destination, size_t length)
 {
 	fabric.unfinished++;
-	while (fabric_refused(fi_read(fabric.endpoint, destination, length, NULL, fabric.peer, remote.address + offset,
-				      remote.key, NULL)))
+	while (fabric_refused(fi_read(fabric.endpoint, destination, length, nullptr, fabric.peer,
+				      remote.address + offset, remote.key, nullptr)))
 		continue;
 }
 
-static inline void rma_flush(rma_remote remote)
+static inline void rma_flush(rma_remote)
 {
-	(void)remote;
 	while (fabric.unfinished)
 		fabric_reap();
 }
@@ -73,8 +71,8 @@ static inline uint64_t rma_fetch_increment(rma_remote remote, size_t offset)
 	uint64_t previous;
 
 	fabric.unfinished++;
-	while (fabric_refused(fi_fetch_atomic(fabric.endpoint, &increment, 1, NULL, &previous, NULL, fabric.peer,
-					      remote.address + offset, remote.key, FI_UINT64, FI_SUM, NULL)))
+	while (fabric_refused(fi_fetch_atomic(fabric.endpoint, &increment, 1, nullptr, &previous, nullptr, fabric.peer,
+					      remote.address + offset, remote.key, FI_UINT64, FI_SUM, nullptr)))
 		continue;
 	rma_flush(remote);
 	return previous;
@@ -94,14 +92,13 @@ static inline void rma_put_signal(rma_remote remote, size_t offset, const void *
 		return;
 	}
 	fabric.unfinished++;
-	while (fabric_refused(
-		fi_writedata(fabric.endpoint, source, length, NULL, data, fabric.peer, address, remote.key, NULL)))
+	while (fabric_refused(fi_writedata(fabric.endpoint, source, length, nullptr, data, fabric.peer, address,
+					   remote.key, nullptr)))
 		continue;
 }
 
-static inline void rma_wait_signal(rma_region region, uint64_t sequence)
+static inline void rma_wait_signal(rma_region, uint64_t sequence)
 {
-	(void)region;
 	while (fabric.signals < sequence)
 		fabric_reap();
 }

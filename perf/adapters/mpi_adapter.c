@@ -1,5 +1,4 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-#include <stdbool.h>
 #include <string.h>
 
 #include "adapters/rma.h"
@@ -19,7 +18,7 @@ const char *rma_version(void)
 /* Buffers of the caller's come and go, which takes a dynamic window. */
 void rma_open(enum memory memory)
 {
-	MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &(int){0});
+	MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &(int){});
 	dynamic = memory != MEMORY_ALLOCATED;
 	if (dynamic) {
 		MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &mpi_window);
@@ -36,7 +35,7 @@ void rma_close(void)
 
 void *rma_expose(rma_region *region, enum memory memory, void *data, size_t length, struct rma_key *key)
 {
-	rma_remote remote = {0};
+	rma_remote remote = {};
 
 	if (dynamic) {
 		MPI_Win_attach(mpi_window, data, (MPI_Aint)length);
@@ -65,7 +64,6 @@ void rma_import(rma_remote *remote, const struct rma_key *key)
 	memcpy(remote, key->bytes, sizeof(*remote));
 }
 
-void rma_release(rma_remote *remote)
+void rma_release(rma_remote *)
 {
-	(void)remote;
 }

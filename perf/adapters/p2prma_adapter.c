@@ -4,7 +4,7 @@
 p2prma_context *rma_context;
 p2prma_queue *rma_queue;
 
-_Noreturn void rma_fail(int status)
+[[noreturn]] void rma_fail(int status)
 {
 	if (status == -ECONNRESET || status == -EHOSTUNREACH || status == -ESTALE)
 		errx(EXIT_FAILURE, "lost the %s: %s", pair_side == ORIGIN ? "server" : "client", p2prma_last_error());
@@ -16,10 +16,9 @@ const char *rma_version(void)
 	return p2prma_version();
 }
 
-void rma_open(enum memory memory)
+void rma_open(enum memory)
 {
-	(void)memory;
-	must(p2prma_context_open(NULL, &rma_context));
+	must(p2prma_context_open(nullptr, &rma_context));
 	must(p2prma_queue_open(rma_context, &rma_queue));
 }
 

@@ -17,7 +17,7 @@ typedef struct {
 extern p2prma_context *rma_context;
 extern p2prma_queue *rma_queue;
 
-_Noreturn void rma_fail(int status);
+[[noreturn]] void rma_fail(int status);
 
 static inline int must(int status)
 {
@@ -55,10 +55,8 @@ static inline uint64_t rma_fetch_increment(rma_remote remote, size_t offset)
 	return previous;
 }
 
-static inline void rma_put_signal(rma_remote remote, size_t offset, const void *source, size_t length,
-				  uint64_t sequence)
+static inline void rma_put_signal(rma_remote remote, size_t offset, const void *source, size_t length, uint64_t)
 {
-	(void)sequence;
 	must(p2prma_put_signal(remote.queue, remote.remote, offset, source, length, 1));
 }
 

@@ -12,7 +12,7 @@ const char *rma_version(void)
 	return ucp_get_version_string();
 }
 
-void rma_open(enum memory memory)
+void rma_open(enum memory)
 {
 	const ucp_params_t features = {
 		.field_mask = UCP_PARAM_FIELD_FEATURES,
@@ -22,7 +22,7 @@ void rma_open(enum memory memory)
 		.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
 		.thread_mode = UCS_THREAD_MODE_SINGLE,
 	};
-	unsigned char mine[PAIR_MESSAGE_MAX] = {0}, theirs[PAIR_MESSAGE_MAX];
+	unsigned char mine[PAIR_MESSAGE_MAX] = {}, theirs[PAIR_MESSAGE_MAX];
 	const ucp_ep_params_t destination = {
 		.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
 		.address = (const ucp_address_t *)theirs,
@@ -30,8 +30,7 @@ void rma_open(enum memory memory)
 	ucp_address_t *address;
 	size_t length;
 
-	(void)memory;
-	must(ucp_init(&features, NULL, &context));
+	must(ucp_init(&features, nullptr, &context));
 	must(ucp_worker_create(context, &one_thread, &ucx_worker));
 	must(ucp_worker_get_address(ucx_worker, &address, &length));
 	if (length > sizeof(mine))

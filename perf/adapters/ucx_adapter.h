@@ -60,9 +60,8 @@ static inline void rma_get(rma_remote remote, size_t offset, void *destination, 
 	ucx_detach(ucp_get_nbx(ucx_endpoint, destination, length, remote.address + offset, remote.key, &ucx_defaults));
 }
 
-static inline void rma_flush(rma_remote remote)
+static inline void rma_flush(rma_remote)
 {
-	(void)remote;
 	ucx_await(ucp_worker_flush_nbx(ucx_worker, &ucx_defaults));
 }
 

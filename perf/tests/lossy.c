@@ -5,7 +5,7 @@
 enum { SPOILT_SIZE = 200 };
 
 #define WRAPPED(name)                                                                                                  \
-	__typeof__(name) __real_##name, __wrap_##name;                                                                 \
+	typeof(name) __real_##name, __wrap_##name;                                                                     \
 	int __wrap_##name
 
 static size_t cut(size_t length)
@@ -35,12 +35,11 @@ WRAPPED(p2prma_fetch_add)(p2prma_queue *queue, p2prma_remote *remote, size_t off
 	return __real_p2prma_fetch_add(queue, remote, offset, offset == 0 ? add + 1 : add, previous);
 }
 
-WRAPPED(p2prma_submit)(p2prma_queue *queue, const p2prma_op *ops, size_t count)
+WRAPPED(p2prma_submit)(p2prma_queue *queue, const p2prma_op *ops, size_t)
 {
 	p2prma_op op = ops[0];
 	const size_t element = op.type == P2PRMA_U64 ? sizeof(uint64_t) : 1;
 
-	(void)count;
 	op.count = cut(op.count * element) / element;
 	op.notice_length = cut(op.notice_length);
 	return __real_p2prma_submit(queue, &op, 1);

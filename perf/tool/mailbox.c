@@ -84,7 +84,7 @@ void mailbox_open(p2prma_handle *handle)
 	struct rma_key key;
 
 	rma_open(MEMORY_ALLOCATED);
-	mailbox = rma_expose(&region, MEMORY_ALLOCATED, NULL, sizeof(*mailbox), &key);
+	mailbox = rma_expose(&region, MEMORY_ALLOCATED, nullptr, sizeof(*mailbox), &key);
 	mailbox->protocol = protocol;
 	memcpy(handle, key.bytes, sizeof(*handle));
 }

@@ -17,7 +17,7 @@ const struct workload *const workloads[] = {
 	&handoff,	  &registration,    &put_rate,	    &get_rate,	    &submit_rate,   &notice_rate,
 	&thread_rate,	  &region_rate,	    &put_bandwidth, &get_bandwidth, &put_tile,	    &get_tile,
 	&array_add,	  &array_fetch_add, &put_kind,	    &get_kind,	    &first_touch,   &first_advised,
-	&message_latency, &message_rate,    &deliveries,    &offers,	    NULL,
+	&message_latency, &message_rate,    &deliveries,    &offers,	    nullptr,
 };
 
 struct jobs {
@@ -63,7 +63,7 @@ static void add_size(struct jobs *jobs, const struct settings *settings, size_t 
 
 static struct jobs list_jobs(const struct settings *settings)
 {
-	struct jobs jobs = {0};
+	struct jobs jobs = {};
 
 	for (size_t i = 0; i < settings->tests.count; i++) {
 		const size_t test = settings->tests.items[i];
@@ -81,7 +81,7 @@ static const char *busiest_route(const p2prma_counter *before, const char *unit)
 	static p2prma_counter after[COUNTERS_MAX];
 	const size_t count = smaller(COUNTERS_MAX, (size_t)p2prma_context_counters(rma_context, after, COUNTERS_MAX));
 	uint64_t most = 1; /* the message that starts the run */
-	const char *route = NULL;
+	const char *route = nullptr;
 
 	for (size_t i = 0; i < count; i++) {
 		char *ending = strstr(after[i].name, unit);

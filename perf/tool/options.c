@@ -21,8 +21,8 @@ enum {
 	OPTION_KIND
 };
 enum { THREADS_MAX = 256, REGIONS_MAX = 100000000, WINDOW_MAX = 1 << 20, SECONDS_MAX = 3600 };
-#define ITERATIONS_MAX ((size_t)1 << 40)
-#define SWEEP_END (256 * MIB)
+constexpr size_t ITERATIONS_MAX = (size_t)1 << 40;
+constexpr size_t SWEEP_END = 256 * MIB;
 
 static const struct argp_option options[] = {
 	{0, 0, 0, 0, "What to measure:", 1},
@@ -45,8 +45,8 @@ static const struct argp_option options[] = {
 	 "Operations between flushes, or under way (default: 128 or 256 for rates, otherwise 16)", 0},
 	{"misalign", OPTION_MISALIGN, "A[,B]", 0,
 	 "Start the origin's buffers A bytes past a page boundary, and the owner's B (default: A)", 0},
-	{"asleep", OPTION_ASLEEP, NULL, 0, "The owner sleeps instead of polling, as perftest's server does", 0},
-	{"worker", OPTION_WORKER, NULL, 0,
+	{"asleep", OPTION_ASLEEP, nullptr, 0, "The owner sleeps instead of polling, as perftest's server does", 0},
+	{"worker", OPTION_WORKER, nullptr, 0,
 	 "In the tests message, message-rate, deliver and offer, each side naps between polls beside a thread that "
 	 "computes for each buffer",
 	 0},
@@ -63,7 +63,7 @@ static const struct argp_option options[] = {
 	{"serve", OPTION_SERVE, 0, 0, "Print a handle, serve one client, and exit. The client takes the settings", 0},
 	{"connect", OPTION_CONNECT, "HANDLE", 0,
 	 "Measure against that server. HANDLE is its text, a file that holds it, or - for standard input", 0},
-	{0},
+	{},
 };
 
 static const char description[] =
@@ -90,7 +90,7 @@ static const char *const format_names[FORMATS] = {"table", "csv", "json"};
 static const struct argp_state *parser;
 static const char *option_name;
 
-#define REFUSE(format, ...) argp_error(parser, "--%s: " format, option_name, ##__VA_ARGS__)
+#define REFUSE(format, ...) argp_error(parser, "--%s: " format, option_name __VA_OPT__(, ) __VA_ARGS__)
 
 static char *trimmed(char *text)
 {
@@ -323,7 +323,7 @@ static const char *name_of(int key)
 	for (const struct argp_option *option = options; option->doc; option++)
 		if (option->key == key)
 			return option->name;
-	return NULL;
+	return nullptr;
 }
 
 static error_t parse_option(int key, char *text, struct argp_state *state)
@@ -352,13 +352,12 @@ static error_t parse_option(int key, char *text, struct argp_state *state)
 	return 0;
 }
 
-static char *list_tests_in_help(int key, const char *text, void *input)
+static char *list_tests_in_help(int key, const char *text, void *)
 {
-	char *longer = NULL;
+	char *longer = nullptr;
 	size_t length;
 	FILE *stream;
 
-	(void)input;
 	if (key != ARGP_KEY_HELP_POST_DOC || !(stream = open_memstream(&longer, &length)))
 		return (char *)text;
 	fputs("Tests:\n", stream);
@@ -369,18 +368,17 @@ static char *list_tests_in_help(int key, const char *text, void *input)
 	return longer;
 }
 
-static void print_version(FILE *stream, struct argp_state *state)
+static void print_version(FILE *stream, struct argp_state *)
 {
-	(void)state;
 	fprintf(stream, "p2prma-perf %s\n", rma_version());
 }
 
 void parse_command_line(int argc, char **argv, struct settings *settings)
 {
-	const struct argp argp = {options, parse_option, NULL, description, NULL, list_tests_in_help, NULL};
+	const struct argp argp = {options, parse_option, nullptr, description, nullptr, list_tests_in_help, nullptr};
 
 	argp_program_version_hook = print_version;
 	argp_err_exit_status = EXIT_USAGE;
 	*settings = (struct settings){.span = DEFAULT_SPAN, .row = KIB};
-	argp_parse(&argp, argc, argv, 0, NULL, settings);
+	argp_parse(&argp, argc, argv, 0, nullptr, settings);
 }

@@ -39,7 +39,7 @@ struct row {
 	enum memory memory;
 	struct job job;
 	struct result result;
-	const char *route; /* how most of the operations went; NULL if there were none */
+	const char *route; /* how most of the operations went; nullptr if there were none */
 };
 
 void report_start(const struct settings *chosen, const char *path_taken);

@@ -128,7 +128,7 @@ static bool fetches(const struct job *job)
 	return workloads[job->workload] == &array_fetch_add;
 }
 
-static void add_arrays(const struct job *job, uint64_t first, uint64_t rounds)
+static void add_arrays(const struct job *job, uint64_t, uint64_t rounds)
 {
 	const p2prma_op op = {
 		.action = P2PRMA_ADD,
@@ -137,10 +137,9 @@ static void add_arrays(const struct job *job, uint64_t first, uint64_t rounds)
 		.offset = roundup(buffers.their_sink, sizeof(uint64_t)),
 		.count = job->size / sizeof(uint64_t),
 		.local = operands,
-		.previous = fetches(job) ? first_word(buffers.sink) : NULL,
+		.previous = fetches(job) ? first_word(buffers.sink) : nullptr,
 	};
 
-	(void)first;
 	while (rounds--) {
 		for (size_t left = job->window; left; left--)
 			submit(&op);

@@ -49,10 +49,10 @@ void buffers_open(const struct layout *layout)
 	/* The spare page holds the misalignment. */
 	const size_t part = capacity + PAGE_BYTES;
 	const size_t length = PAGE_BYTES + 2 * part;
-	struct rma_key mine = {0}, theirs;
+	struct rma_key mine = {}, theirs;
 
 	buffers.memory = (enum memory)layout->memory;
-	heap = layout->memory == MEMORY_ALLOCATED ? NULL : allocate(length);
+	heap = layout->memory == MEMORY_ALLOCATED ? nullptr : allocate(length);
 	buffers.header = rma_expose(&buffers.region, (enum memory)layout->memory, heap, length, &mine);
 	memset(buffers.header, 0, PAGE_BYTES);
 	buffers.source = buffers.header + PAGE_BYTES + layout->misalign[pair_side];

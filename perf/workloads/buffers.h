@@ -7,13 +7,11 @@
 #ifndef PERF_BUFFERS_H
 #define PERF_BUFFERS_H
 
-#include <stdbool.h>
-
 #include "adapters/rma.h"
 
-#define KIB ((size_t)1 << 10)
-#define MIB ((size_t)1 << 20)
-#define GIB ((size_t)1 << 30)
+constexpr size_t KIB = (size_t)1 << 10;
+constexpr size_t MIB = (size_t)1 << 20;
+constexpr size_t GIB = (size_t)1 << 30;
 
 enum {
 	COUNTER_OFFSET = 0,

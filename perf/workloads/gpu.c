@@ -20,7 +20,7 @@ static struct {
 
 static void insist(CUresult result, const char *doing)
 {
-	const char *text = NULL;
+	const char *text = nullptr;
 
 	if (!result)
 		return;
@@ -81,5 +81,5 @@ void gpu_free(p2prma_memory_kind kind, void *memory)
 void gpu_copy(void *to, const void *from, size_t length)
 {
 	start();
-	insist(cuda.cuMemcpy((uintptr_t)to, (uintptr_t)from, length) ?: cuda.cuStreamSynchronize(NULL), "copy");
+	insist(cuda.cuMemcpy((uintptr_t)to, (uintptr_t)from, length) ?: cuda.cuStreamSynchronize(nullptr), "copy");
 }

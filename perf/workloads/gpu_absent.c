@@ -5,25 +5,18 @@
 
 #include "workloads/gpu.h"
 
-void *gpu_allocate(p2prma_memory_kind kind, size_t length)
+void *gpu_allocate(p2prma_memory_kind, size_t)
 {
-	(void)kind;
-	(void)length;
 	errx(EXIT_FAILURE, "that kind of memory needs a build with -Dcuda=enabled");
 }
 
 /* Nothing can have been allocated for these two. */
-void gpu_free(p2prma_memory_kind kind, void *memory)
+void gpu_free(p2prma_memory_kind, void *)
 {
-	(void)kind;
-	(void)memory;
 	abort();
 }
 
-void gpu_copy(void *to, const void *from, size_t length)
+void gpu_copy(void *, const void *, size_t)
 {
-	(void)to;
-	(void)from;
-	(void)length;
 	abort();
 }

@@ -32,7 +32,7 @@ static struct buffer buffer_open(p2prma_memory_kind kind, size_t length)
 	if (kind != P2PRMA_MEMORY_HOST)
 		buffer.data = gpu_allocate(kind, length);
 	else if (memory != MEMORY_ALLOCATED)
-		buffer.data = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+		buffer.data = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (buffer.data == MAP_FAILED)
 		err(EXIT_FAILURE, "can't allocate %zu bytes", length);
 	buffer.data = rma_expose(&buffer.region, memory, buffer.data, length, &buffer.key);
@@ -143,10 +143,8 @@ static bool check(bool put)
 		for (uint64_t round = first; round < first + rounds; round++)                                          \
 			transfer(action, job->window);                                                                 \
 	}                                                                                                              \
-	static bool check_##verb##s(const struct job *job, uint64_t rounds)                                            \
+	static bool check_##verb##s(const struct job *, uint64_t)                                                      \
 	{                                                                                                              \
-		(void)job;                                                                                             \
-		(void)rounds;                                                                                          \
 		return check(action == P2PRMA_PUT);                                                                    \
 	}                                                                                                              \
 	const struct workload verb##_kind = {                                                                          \
@@ -186,7 +184,7 @@ static void touch(const struct job *job, bool advised)
 {
 	struct {
 		double faults, advice_ns;
-	} own = {0}, other;
+	} own = {}, other;
 	double start = now_ns();
 
 	if (pair_side == OWNER) {
@@ -224,9 +222,8 @@ static void touch_cold(const struct job *job, uint64_t first, uint64_t rounds)
 		touch(job, workloads[job->workload] == &first_advised);
 }
 
-static bool finish_touches(const struct job *job, uint64_t rounds)
+static bool finish_touches(const struct job *, uint64_t rounds)
 {
-	(void)job;
 	findings.page_faults = total_faults / (double)rounds;
 	findings.advice_ns = total_advice_ns / (double)rounds;
 	if (pair_side == ORIGIN)

@@ -21,7 +21,7 @@ static double resident_bytes(void)
 		err(EXIT_FAILURE, "/proc/self/statm");
 	fclose(file);
 	strtod(line, &second_field);
-	return strtod(second_field, NULL) * (double)sysconf(_SC_PAGESIZE);
+	return strtod(second_field, nullptr) * (double)sysconf(_SC_PAGESIZE);
 }
 
 /* The puts go to the newest region, a slice of the main one, so that they use the far end of the owner's table. */
@@ -47,7 +47,7 @@ static void make_crowd(const struct job *job, struct rma_key *newest_key)
 
 static void prepare_crowd(const struct job *job)
 {
-	struct rma_key mine = {0}, theirs;
+	struct rma_key mine = {}, theirs;
 
 	scatter_prepare(job);
 	if (pair_side == OWNER)
@@ -116,17 +116,15 @@ static inline void register_once(size_t size, bool fetch)
 	must(p2prma_region_release(region));
 }
 
-static void run_registrations(const struct job *job, uint64_t first, uint64_t rounds)
+static void run_registrations(const struct job *job, uint64_t, uint64_t rounds)
 {
-	(void)first;
 	while (rounds--)
 		register_once(job->size, false);
 }
 
 /* The timed rounds move nothing, so one more shows that their handles would have worked. */
-static bool check_registration(const struct job *job, uint64_t rounds)
+static bool check_registration(const struct job *job, uint64_t)
 {
-	(void)rounds;
 	if (pair_side == OWNER)
 		return true;
 	register_once(job->size, true);

@@ -27,20 +27,18 @@ static bool check_received(const struct job *job, uint64_t rounds)
 	return buffers_take(0, shift_of(rounds - 1), job->size);
 }
 
-static void run_fetch_add(const struct job *job, uint64_t first, uint64_t rounds)
+static void run_fetch_add(const struct job *, uint64_t first, uint64_t rounds)
 {
 	const rma_remote remote = buffers.remote;
 	uint64_t wrong = 0;
 
-	(void)job;
 	for (uint64_t round = first; round < first + rounds; round++)
 		wrong += rma_fetch_increment(remote, COUNTER_OFFSET) != round;
 	wrong_arrivals += wrong;
 }
 
-static bool check_fetch_add(const struct job *job, uint64_t rounds)
+static bool check_fetch_add(const struct job *, uint64_t rounds)
 {
-	(void)job;
 	if (pair_side == ORIGIN)
 		return true;
 	return __atomic_exchange_n((uint64_t *)(buffers.header + COUNTER_OFFSET), 0, __ATOMIC_SEQ_CST) == rounds;

@@ -43,8 +43,8 @@ void scatter_prepare(const struct job *job)
 }
 
 /* Always inlined with a constant direction, so that the timed loop has no test for it. */
-static inline __attribute__((always_inline)) void transfer(bool put, rma_remote remote, size_t base,
-							   const struct job *job, uint64_t first, uint64_t rounds)
+[[gnu::always_inline]] static inline void transfer(bool put, rma_remote remote, size_t base, const struct job *job,
+						   uint64_t first, uint64_t rounds)
 {
 	const uint32_t *offset = scatter_window(job, first);
 	const size_t size = job->size;

@@ -63,7 +63,7 @@ double clock_cost_ns(void)
 	return cost;
 }
 
-__attribute__((constructor)) static void note_usable_cpus(void)
+[[gnu::constructor]] static void note_usable_cpus(void)
 {
 	sched_getaffinity(0, sizeof(usable_cpus), &usable_cpus);
 }
@@ -105,7 +105,7 @@ static void prepare(const struct job *next)
 	job = *next;
 	rounds_done = 0;
 	bytes_per_region = 0;
-	findings = (struct findings){0};
+	findings = (struct findings){};
 	if (workloads[job.workload]->prepare)
 		workloads[job.workload]->prepare(&job);
 	pair_meet();
@@ -212,7 +212,7 @@ static double run(struct plan plan, double *samples, bool gross)
 	tell((struct command){.verb = RUN, .number = plan.rounds});
 	/* The owner must have stopped polling before the first operation comes. */
 	if (owner_waits() != WAIT_POLLING)
-		nanosleep(&settling, NULL);
+		nanosleep(&settling, nullptr);
 	start = last = now_ns();
 	for (uint64_t left = plan.rounds; left;) {
 		const uint64_t batch = smaller(plan.batch, left);

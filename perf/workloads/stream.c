@@ -13,7 +13,7 @@ static size_t fit(struct job *job)
 	return steps_in(job) * job->size;
 }
 
-static inline __attribute__((always_inline)) void walk(bool put, const struct job *job, uint64_t first, uint64_t rounds)
+[[gnu::always_inline]] static inline void walk(bool put, const struct job *job, uint64_t first, uint64_t rounds)
 {
 	const rma_remote remote = buffers.remote;
 	const size_t size = job->size, end = steps_in(job) * size;

@@ -7,7 +7,7 @@
 #include "workloads/session.h"
 
 struct helper {
-	_Alignas(128) _Atomic uint64_t rounds_done;
+	alignas(128) _Atomic uint64_t rounds_done;
 	pthread_t thread;
 	size_t number;
 };
@@ -47,7 +47,7 @@ static void *help(void *argument)
 		self->rounds_done = wanted;
 	}
 	must(p2prma_queue_close(remote.queue));
-	return NULL;
+	return nullptr;
 }
 
 static void prepare(const struct job *job)
@@ -63,7 +63,7 @@ static void prepare(const struct job *job)
 	take_cpu(0);
 	for (size_t i = 1; i < job->threads; i++) {
 		helpers[i].number = i;
-		errno = pthread_create(&helpers[i].thread, NULL, help, &helpers[i]);
+		errno = pthread_create(&helpers[i].thread, nullptr, help, &helpers[i]);
 		if (errno)
 			err(EXIT_FAILURE, "can't start thread %zu", i + 1);
 	}
@@ -83,7 +83,7 @@ static bool check(const struct job *job, uint64_t rounds)
 	if (pair_side == ORIGIN) {
 		finished = true;
 		for (size_t i = 1; i < job->threads; i++)
-			pthread_join(helpers[i].thread, NULL);
+			pthread_join(helpers[i].thread, nullptr);
 		free(helpers);
 		sched_setaffinity(0, sizeof(main_cpus), &main_cpus);
 	}

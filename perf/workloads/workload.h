@@ -5,8 +5,8 @@
 
 #include "workloads/buffers.h"
 
-#define SIZE_LIMIT GIB
-#define DEFAULT_SPAN (64 * MIB)
+constexpr size_t SIZE_LIMIT = GIB;
+constexpr size_t DEFAULT_SPAN = 64 * MIB;
 
 enum { DEFAULT_SIZES = 2, SMALL_SIZE = 8, RATE_WINDOW = 256, STREAM_WINDOW = 16 };
 
@@ -39,17 +39,17 @@ struct workload {
 
 	/* Trims the job to what it can do, and returns the capacity that it needs. */
 	size_t (*fit)(struct job *job);
-	/* On both sides; may be NULL. */
+	/* On both sides; may be nullptr. */
 	void (*prepare)(const struct job *job);
 	/* The origin's part, and the owner's if it has one. Rounds are numbered from 0 through warm-up and timing. */
 	void (*run)(const struct job *job, uint64_t first, uint64_t rounds);
 	void (*answer)(const struct job *job, uint64_t first, uint64_t rounds);
 	/* On both sides, after that many rounds: undoes prepare, zeroes the sink, and says whether all was right. May
-	 * be NULL. */
+	 * be nullptr. */
 	bool (*check)(const struct job *job, uint64_t rounds);
 };
 
-/* Each program lists those that it has, and then NULL. */
+/* Each program lists those that it has, and then nullptr. */
 extern const struct workload *const workloads[];
 
 /* For any library. */

@@ -11,7 +11,7 @@ enum { EXIT_USAGE = 2 };
 struct request {
 	const char *handle;  /* its text, a file that holds it, or "-" */
 	const char *file;    /* "-" for standard input or output */
-	const char *options; /* for the context, or NULL */
+	const char *options; /* for the context, or nullptr */
 	size_t offset, length;
 	bool has_length, writable, quiet;
 	int timeout_seconds;

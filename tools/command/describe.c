@@ -20,7 +20,7 @@ void run_info(const struct request *request)
 
 	check(p2prma_context_open(request->options, &context));
 
-	size_t size = (size_t)check(p2prma_context_describe(context, NULL, 0)) + 1;
+	size_t size = (size_t)check(p2prma_context_describe(context, nullptr, 0)) + 1;
 	char *text = allocate_text(size);
 
 	check(p2prma_context_describe(context, text, size));
@@ -32,7 +32,7 @@ void run_info(const struct request *request)
 void run_inspect(const struct request *request)
 {
 	p2prma_handle handle = handle_from(request->handle);
-	size_t size = (size_t)check(p2prma_handle_describe(&handle, NULL, 0)) + 1;
+	size_t size = (size_t)check(p2prma_handle_describe(&handle, nullptr, 0)) + 1;
 	char *text = allocate_text(size);
 
 	check(p2prma_handle_describe(&handle, text, size));

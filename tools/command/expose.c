@@ -41,13 +41,13 @@ static void fill_holes(int fd, const char *name, const struct stat *status)
 		    (intmax_t)status->st_size, name);
 }
 
-/* An empty file can't be mapped, and gives NULL. */
+/* An empty file can't be mapped, and gives nullptr. */
 static void *map_file(const char *name, bool writable, size_t *length)
 {
 	/* O_NONBLOCK, or a FIFO would hang before it could be refused. */
 	int fd = open(name, (writable ? O_RDWR : O_RDONLY) | O_NONBLOCK | O_CLOEXEC);
 	struct stat status;
-	void *data = NULL;
+	void *data = nullptr;
 
 	if (fd < 0 || fstat(fd, &status) < 0)
 		err(EXIT_FAILURE, "%s", name);
@@ -57,7 +57,7 @@ static void *map_file(const char *name, bool writable, size_t *length)
 		fill_holes(fd, name, &status);
 	*length = status.st_size;
 	if (*length)
-		data = mmap(NULL, *length, writable ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED, fd, 0);
+		data = mmap(nullptr, *length, writable ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED, fd, 0);
 	else
 		warnx("%s is empty, and a region can't grow", name);
 	if (data == MAP_FAILED)
@@ -85,7 +85,7 @@ void run_expose(const struct request *request)
 	sigemptyset(&endings);
 	sigaddset(&endings, SIGINT);
 	sigaddset(&endings, SIGTERM);
-	sigprocmask(SIG_BLOCK, &endings, NULL);
+	sigprocmask(SIG_BLOCK, &endings, nullptr);
 
 	check(p2prma_context_open(request->options, &context));
 	check(p2prma_region_register(context, data, length, P2PRMA_READ | (request->writable ? P2PRMA_WRITE : 0),
@@ -99,7 +99,7 @@ void run_expose(const struct request *request)
 		      request->writable ? "writable" : "read-only");
 
 	sigwait(&endings, &ending);
-	sigprocmask(SIG_UNBLOCK, &endings, NULL); /* a second one ends a slow write-back */
+	sigprocmask(SIG_UNBLOCK, &endings, nullptr); /* a second one ends a slow write-back */
 	check(p2prma_context_close(context));
 	if (request->writable && data && msync(data, length, MS_SYNC) < 0)
 		err(EXIT_FAILURE, "can't write back %s", request->file);

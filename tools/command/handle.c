@@ -47,7 +47,7 @@ static bool looks_like_handle(const char *argument)
 {
 	static const char digits[] = "0123456789abcdefABCDEF";
 	enum { LONG_RUN = 32 };
-	const char *after_prefix = strncasecmp(argument, PREFIX, strlen(PREFIX)) ? NULL : argument + strlen(PREFIX);
+	const char *after_prefix = strncasecmp(argument, PREFIX, strlen(PREFIX)) ? nullptr : argument + strlen(PREFIX);
 
 	if (after_prefix && !after_prefix[strspn(after_prefix, digits)])
 		return true;

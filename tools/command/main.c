@@ -27,13 +27,13 @@ static const struct command {
 };
 
 static const struct argp_option options[] = {
-	{"writable", 'w', NULL, 0, "expose: let peers change the file too", 0},
+	{"writable", 'w', nullptr, 0, "expose: let peers change the file too", 0},
 	{"offset", 'o', "SIZE", 0, "get, put: start this far into the region (default 0)", 0},
 	{"length", 'l', "SIZE", 0, "get, put: move this many bytes (default: all)", 0},
 	{"timeout", 't', "SECONDS", 0, "get, put: give up on an owner that stalls this long (default 60)", 0},
 	{"options", 'O', "WORDS", 0, "The library's settings, like \"paths=tcp interface=ib0\"", 0},
-	{"quiet", 'q', NULL, 0, "Show no progress bar or hint", 0},
-	{0},
+	{"quiet", 'q', nullptr, 0, "Show no progress bar or hint", 0},
+	{},
 };
 
 static const char usage[] = "info\n"
@@ -176,9 +176,8 @@ static error_t parse_option(int key, char *argument, struct argp_state *state)
 	return 0;
 }
 
-static void print_version(FILE *stream, struct argp_state *state)
+static void print_version(FILE *stream, struct argp_state *)
 {
-	(void)state;
 	fprintf(stream, "p2prma %s\n", p2prma_version());
 }
 
@@ -190,7 +189,7 @@ int main(int argc, char **argv)
 	prepare_standard_streams();
 	argp_program_version_hook = print_version;
 	argp_err_exit_status = EXIT_USAGE;
-	if (argp_parse(&argp, argc, argv, 0, NULL, &parser))
+	if (argp_parse(&argp, argc, argv, 0, nullptr, &parser))
 		errx(EXIT_FAILURE, "can't read the command line");
 	signal(SIGXFSZ, SIG_IGN); /* so that a write past ulimit -f is an ordinary failure */
 	parser.command->run(&parser.request);

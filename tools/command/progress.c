@@ -5,7 +5,8 @@
 #include <time.h>
 #include <unistd.h>
 
-static const double MIB = 1 << 20, REDRAW_SECONDS = 0.1;
+constexpr double MIB = 1 << 20;
+constexpr double REDRAW_SECONDS = 0.1;
 
 static bool is_shown, is_drawn;
 static size_t total_bytes;

@@ -2,6 +2,7 @@
 #include "size.h"
 #include <ctype.h>
 #include <errno.h>
+#include <stdckdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -27,12 +28,12 @@ bool size_parse(const char *text, size_t *size)
 		return false;
 
 	text = skip_space(end);
-	const char *unit = *text ? strchr(units, tolower((unsigned char)*text)) : NULL;
+	const char *unit = *text ? strchr(units, tolower((unsigned char)*text)) : nullptr;
 	if (unit) {
 		scale <<= 10 * (unit - units + 1);
 		text += strncasecmp(text + 1, "ib", 2) == 0 ? 3 : 1;
 	} else if (*text == 'B' || *text == 'b') {
 		text++;
 	}
-	return !*skip_space(text) && !__builtin_mul_overflow(number, scale, size);
+	return !*skip_space(text) && !ckd_mul(size, number, scale);
 }

@@ -2,10 +2,9 @@
 #ifndef SIZE_H
 #define SIZE_H
 
-#include <stdbool.h>
 #include <stddef.h>
 
 /* Reads sizes such as 4096, 4k and 1MiB. Units are powers of 1024; kB and MB are refused as ambiguous. */
-bool size_parse(const char *text, size_t *size);
+[[nodiscard]] bool size_parse(const char *text, size_t *size);
 
 #endif

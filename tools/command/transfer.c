@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { CHUNK = 1 << 20 };
+constexpr size_t CHUNK = 1 << 20;
 
 struct transfer {
 	const struct request *request;
@@ -31,7 +31,7 @@ static void open_transfer(struct transfer *transfer, const struct request *reque
 	check(p2prma_remote_import(transfer->context, &handle, &transfer->remote));
 	check(p2prma_queue_open(transfer->context, &transfer->queue));
 	/* As a region they are pinned once, not for each chunk. */
-	check(p2prma_region_alloc(transfer->context, 2 * (size_t)CHUNK, 0, &buffers));
+	check(p2prma_region_alloc(transfer->context, 2 * CHUNK, 0, &buffers));
 	transfer->buffers = p2prma_region_data(buffers);
 
 	size_t size = p2prma_remote_length(transfer->remote);
@@ -51,7 +51,7 @@ static char *buffer_for(const struct transfer *transfer, size_t position)
 
 static size_t chunk_at(const struct transfer *transfer, size_t position)
 {
-	return MIN(transfer->length - position, (size_t)CHUNK);
+	return MIN(transfer->length - position, CHUNK);
 }
 
 static void wait_for_chunk(const struct transfer *transfer)

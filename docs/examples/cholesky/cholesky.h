@@ -5,7 +5,6 @@
 
 #include "../example.h"
 #include <mpi.h>
-#include <stdbool.h>
 
 /* A tile's number is its tag, and MPI promises only 32768 tags. */
 enum { MAX_SIDE = 255 };
@@ -13,7 +12,7 @@ enum { MAX_SIDE = 255 };
 struct tile {
 	int number, row, column;
 	int owner;
-	double *data;  /* by columns; mine, room for a copy, or NULL if no task here reads it */
+	double *data;  /* by columns; mine, room for a copy, or nullptr if no task here reads it */
 	int updates;   /* how many it has had; it needs one from each column to its left */
 	bool is_final; /* data holds the tile of the factor */
 };
@@ -51,7 +50,7 @@ struct transport {
 	struct message (*offer)(struct tile *tile, int readers);
 	/* A reader's side: receives the message, and starts to bring the tile in. */
 	void (*fetch)(struct tile *tile, MPI_Message *message);
-	/* Returns a tile that has come in, or NULL. */
+	/* Returns a tile that has come in, or nullptr. */
 	struct tile *(*poll)(void);
 	/* Waits until the readers of my tiles are done with my memory. */
 	void (*settle)(void);

@@ -22,10 +22,10 @@ static struct tile *poll_requests(void)
 	int index, done;
 
 	if (!request_count)
-		return NULL;
+		return nullptr;
 	MPI_Testany(request_count, requests, &index, &done, MPI_STATUS_IGNORE);
 	if (!done)
-		return NULL;
+		return nullptr;
 
 	struct tile *tile = requested[index];
 
@@ -42,9 +42,8 @@ static void remember_matrix(struct matrix *opened)
 	matrix = opened;
 }
 
-static struct message offer_data(struct tile *tile, int readers)
+static struct message offer_data(struct tile *tile, int)
 {
-	(void)readers;
 	return (struct message){tile->data, matrix->tile_bytes};
 }
 
@@ -75,9 +74,8 @@ static void open_window(struct matrix *opened)
 	MPI_Win_lock_all(MPI_MODE_NOCHECK, window);
 }
 
-static struct message offer_address(struct tile *tile, int readers)
+static struct message offer_address(struct tile *tile, int)
 {
-	(void)readers;
 	MPI_Win_sync(window);
 	MPI_Get_address(tile->data, &addresses[tile->number]);
 	return (struct message){&addresses[tile->number], sizeof(MPI_Aint)};

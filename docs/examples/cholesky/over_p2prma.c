@@ -26,7 +26,7 @@ static void open_context(struct matrix *opened)
 	matrix = opened;
 	offers = allocate(matrix->tile_count, sizeof(*offers));
 	fetches = allocate(matrix->tile_count, sizeof(*fetches));
-	check(p2prma_context_open(NULL, &context));
+	check(p2prma_context_open(nullptr, &context));
 	check(p2prma_queue_open(context, &queue));
 }
 
@@ -65,7 +65,7 @@ static struct tile *poll_queue(void)
 	while (fetches_submitted < fetch_count && try_submit(queue, &fetches[fetches_submitted]))
 		p2prma_remote_release(fetches[fetches_submitted++].remote);
 	if (!check(p2prma_queue_poll(queue, &completion, 1, 0)))
-		return NULL;
+		return nullptr;
 	if (completion.status < 0)
 		errx(1, "a tile did not arrive: %s", strerror(-completion.status));
 	return completion.cookie;
