@@ -99,7 +99,7 @@ static void become_ordinary(void)
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
 	if (test->scenario)
 		run_with_rig(test->scenario, &rig);
-	else
+	else if (test->standalone)
 		test->standalone();
 	peer_quit_all();
 	exit_cleanly();
