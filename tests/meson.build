@@ -45,7 +45,6 @@ harness_internal_dep = declare_dependency(dependencies: [bare_harness_dep, p2prm
 # For every program of the harness: test(NAME, program, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test).
 # Whatever needs an RDMA device belongs to the suite 'verbs'.
 harness_test = {'protocol': 'tap', 'timeout': 300}
-criterion_test = harness_test
 every_path = ['shm', 'tcp', 'verbs']
 
 programs = {

@@ -23,7 +23,7 @@ foreach name, details : cuda_programs
     dependencies: [harness_internal_dep, cuda_dep],
   )
   foreach path : details['paths']
-    test(name + '-' + path, program, suite: path, env: {'TEST_PATH': path}, kwargs: criterion_test)
+    test(name + '-' + path, program, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test)
   endforeach
 endforeach
 

@@ -22,7 +22,7 @@ foreach name, details : stress_programs
       suite: details.get('measures', false) ? [path, 'no_sanitizer'] : path,
       env: {'TEST_PATH': path},
       is_parallel: name != 'huge',
-      kwargs: criterion_test,
+      kwargs: harness_test,
     )
   endforeach
 endforeach
