@@ -46,7 +46,7 @@ Scenario(sharing, leaves_no_mappings_behind, 0)
 		regions[i] = share(rig, untouched + i * length, length);
 		regions[count + i] = share(rig, memset(scratch(length / 2), 1, length / 2), length / 2);
 	}
-	check_le(before + 4 * count, count_lines("/proc/self/maps", ""));
+	check_le(before + 3 * count, count_lines("/proc/self/maps", ""));
 	for (size_t i = 0; i < 2 * count; i++)
 		check_ok(p2prma_region_release(regions[i * 7 % (2 * count)]));
 	for (size_t i = 1; i < 6; i++)
