@@ -72,7 +72,7 @@ int p2prma_remote_map(p2prma_remote *remote, int timeout_ms, void **data)
 		return surface(refusal_fault(REFUSED_STALE));
 	pthread_mutex_lock(&remote->peer->origin->lock);
 	status = remote->view.pages ? 0 : open_view(remote);
-	if (!status)
+	if (remote->view.pages)
 		*data = remote->view.pages + remote->view.lead;
 	pthread_mutex_unlock(&remote->peer->origin->lock);
 	return surface(status);
