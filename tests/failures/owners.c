@@ -201,6 +201,7 @@ static void exec_successor(struct peer *self, void *unused)
 {
 	char number[16];
 
+	require_build_folder();
 	snprintf(number, sizeof(number), "%d", dup(self->socket));
 	setenv(SUCCESSOR_SOCKET, number, 1);
 	execl("/proc/self/exe", "successor", NULL);

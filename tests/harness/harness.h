@@ -152,6 +152,8 @@ int64_t now_ms(void);
 size_t open_descriptors(void);
 /* A field such as "Pss:" of a file such as "/proc/self/smaps_rollup", in bytes. */
 size_t proc_bytes(const char *file, const char *field);
+/* For tests that exec or dlopen what was built: skips the test if root built it where the test's user can't reach. */
+void require_build_folder(void);
 /* Moves this process to a network with only loopback, or skips the test. Call it before opening or spawning. */
 void isolate_network(void);
 /* The same, except that on verbs it skips the test anywhere but in tools/rxe-vm. For tests that alter a handle. */

@@ -242,6 +242,14 @@ size_t proc_bytes(const char *file, const char *field)
 	fail("%s has no %s", file, field);
 }
 
+void require_build_folder(void)
+{
+	char path[PATH_MAX];
+
+	if (!realpath("/proc/self/exe", path))
+		skip("this user may not read the build folder");
+}
+
 void isolate_network(void)
 {
 	if (unshare(CLONE_NEWNET) && unshare(CLONE_NEWUSER | CLONE_NEWNET))
