@@ -319,3 +319,51 @@ Standalone(posting, that_fails_ends_the_connection_and_the_next_one_works)
 	target_expect(target, 0, "kept", 4);
 	check_ok(p2prma_context_close(context));
 }
+
+static void meet_a_released_region(struct peer *self, void *argument)
+{
+	struct target *targets = argument;
+
+	check_ok(p2prma_put(self->queue, targets[0].remote, 0, "lost", 4));
+	check_ok(p2prma_put(self->queue, targets[1].remote, 0, "kept", 4));
+	for (int64_t deadline = now_ms() + PATIENCE_MS; !quirks.refusals;) {
+		check_eq(p2prma_flush(self->queue, 1), -ETIMEDOUT);
+		check_le(now_ms(), deadline);
+	}
+}
+
+static void connect_to_both(struct peer *self, void *argument)
+{
+	for (struct target *target = argument; target < (struct target *)argument + 2; target++) {
+		target->remote = remote_import(self->context, &target->handle);
+		check_ok(p2prma_remote_connect(self->queue, target->remote, PATIENCE_MS, nullptr));
+	}
+}
+
+static void flush(struct peer *self, void *status)
+{
+	*(int *)status = p2prma_flush(self->queue, PATIENCE_MS);
+}
+
+/* A NIC refuses without its owner's help, but a new queue pair needs it. The origin is resumed first. */
+Standalone(replacing, a_queue_pair_survives_a_stop_of_the_whole_job_for_longer_than_the_timeout)
+{
+	struct peer *owner = peer_spawn(ASLEEP, "timeout=4"), *origin = peer_spawn(ASLEEP, "timeout=4");
+	struct target targets[] = {*target_open_in(owner, REGISTERED, 8, READ_WRITE, nullptr),
+				   *target_open_in(owner, REGISTERED, 8, READ_WRITE, nullptr)};
+	int status = 0;
+
+	peer_call(origin, connect_to_both, &targets);
+	check_ok(target_release(&targets[0]));
+	peer_stop(owner);
+	peer_call(origin, meet_a_released_region, &targets);
+	peer_stop(origin);
+	sleep(5);
+	peer_resume(origin);
+	sleep(1);
+	peer_resume(owner);
+	peer_call(origin, flush, &status);
+	check_eq(status, -ESTALE);
+	target_expect(&targets[1], 0, "kept", 4);
+	check_eq(peer_counter(origin, "connections.made"), 1);
+}

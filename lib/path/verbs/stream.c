@@ -96,12 +96,22 @@ static void acknowledge(struct verbs_channel *verbs)
 		work_post(verbs);
 }
 
+static bool give_up_if_overdue(struct verbs_channel *verbs)
+{
+	if (likely(verbs->state < HALTED) || !deadline_passed(&verbs->deadline, true))
+		return false;
+	cause_set("its queue pair failed, and was not replaced in time");
+	verbs_break(verbs);
+	return true;
+}
+
 static void poll_all(struct verbs_channel *verbs)
 {
 	if (source_take_signal(verbs->channel.source))
 		connection_poll(verbs);
 	work_reap(verbs);
 	acknowledge(verbs);
+	give_up_if_overdue(verbs); /* A caller that keeps polling may keep verbs_tend out. */
 }
 
 bool verbs_reserve(struct channel *channel, size_t need)
@@ -139,9 +149,7 @@ int verbs_receive(struct channel *channel, size_t need)
 void verbs_tend(struct channel *channel, uint64_t now, bool waiting)
 {
 	struct verbs_channel *verbs = verbs_of(channel);
-	if (verbs->state != CONNECTED && now >= verbs->deadline) {
-		cause_set("its queue pair failed, and was not replaced in time");
-		verbs_break(verbs);
+	if (give_up_if_overdue(verbs)) {
 		loop_heat(&channel->host->loop, channel->source);
 	} else if (verbs->staged != verbs->finished || !verbs->probed_at) {
 		verbs->probed_at = now;

@@ -8,6 +8,7 @@
  */
 #pragma once
 
+#include "base/deadline.h"
 #include "path/path.h"
 #include "path/ring.h"
 
@@ -117,7 +118,8 @@ struct verbs_channel {
 	union socket_address here, there;
 	struct identity identity;
 	uint64_t token; /* Names the channel when it resumes. */
-	uint64_t deadline, probed_at;
+	struct deadline deadline; /* For replacing a queue pair. */
+	uint64_t probed_at;
 	char cause[128];
 	LIST_ENTRY(verbs_channel) in_accepted;
 };

@@ -170,7 +170,7 @@ static void halt(struct verbs_channel *verbs)
 	if (verbs->state != CONNECTED)
 		return;
 	verbs->state = HALTED;
-	verbs->deadline = clock_now() + verbs->channel.host->options.timeout * SECOND;
+	verbs->deadline = deadline_after(verbs->channel.host->options.timeout * SECOND);
 }
 
 void work_post(struct verbs_channel *verbs)
