@@ -262,15 +262,15 @@ static bool await_peers(struct owner *owner, bool (*is_busy)(struct slots *slots
 	}
 }
 
-/* Afterwards nothing touches the memory, unless it returns false. */
+/* Afterwards nothing touches the memory, unless it returns false or the region still has a pin. */
 static bool region_revoke(p2prma_region *region)
 {
 	struct owner *owner = region->owner;
 	struct host *host = owner->host;
 	bool has_users = slot_revoke(region->slot);
 	/* After the key, so that the signal behind a refused move is refused too. */
-	if (region->pin)
-		host->pinning->ops->pin_close(host->pinning, atomic_exchange(&region->pin, nullptr));
+	if (region->pin && host->pinning->ops->pin_close(host->pinning, region->pin))
+		region->pin = nullptr;
 	if (atomic_load(&owner->slots.serving) == region->slot) { /* Pairs with the store in hold_slot. */
 		loop_lock(&host->loop);
 		loop_unlock(&host->loop);
@@ -313,10 +313,14 @@ static int region_discard(p2prma_region *region, bool forced)
 
 int region_release(p2prma_region *region, bool forced)
 {
-	if (region_revoke(region))
+	bool revoked = region_revoke(region), pinned = region->pin;
+	if (revoked && !pinned)
 		return region_discard(region, forced);
 	if (forced)
 		region_discard(region, true);
+	if (pinned)
+		return fail(EIO, "the NIC did not deregister the region, so peers may still reach it; keep the memory, "
+				 "and release it again");
 	return fail(ETIMEDOUT, "the region is revoked, but a stopped peer is in mid-copy, or has its device memory "
 			       "mapped; keep the memory, and release it again once the peer has resumed or ended");
 }

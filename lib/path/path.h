@@ -173,8 +173,8 @@ struct path_ops {
 	struct pin *(*pin_open)(struct path *path, char *address, size_t length);
 	/* Opens it to peers, and fills in the address and rkey. False: it has to be served. */
 	bool (*pin_expose)(struct path *path, struct pin *pin, unsigned rights, struct target *target);
-	/* Afterwards no peer's move touches it. */
-	void (*pin_close)(struct path *path, struct pin *pin);
+	/* Afterwards no peer's move touches it. False: the NIC refused, and the pin is still the caller's. */
+	bool (*pin_close)(struct path *path, struct pin *pin);
 };
 
 extern const struct path_ops shm_ops, verbs_ops, tcp_ops;

@@ -320,6 +320,20 @@ Standalone(posting, that_fails_ends_the_connection_and_the_next_one_works)
 	check_ok(p2prma_context_close(context));
 }
 
+Scenario(releasing, fails_for_as_long_as_the_nic_can_reach_the_memory, BOTH_MEMORIES)
+{
+	struct target mine = {.memory = rig->memory, .length = CELL, .rights = READ_WRITE};
+
+	target_create(rig->context, &mine);
+	p2prma_remote *remote = remote_import(rig->context, &mine.handle);
+	quirks.deregistrations_fail = true;
+	for (int tries = 0; tries < 2; tries++)
+		check_error(p2prma_region_release(mine.region), EIO);
+	quirks.deregistrations_fail = false;
+	check_ok(p2prma_region_release(mine.region));
+	check_error(outcome(rig->queue, p2prma_put(rig->queue, remote, 0, "late", 4)), ESTALE);
+}
+
 static void meet_a_released_region(struct peer *self, void *argument)
 {
 	struct target *targets = argument;

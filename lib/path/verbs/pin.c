@@ -237,19 +237,20 @@ bool verbs_pin_expose(struct path *generic, struct pin *pin, unsigned rights, st
 	return exposed;
 }
 
-void verbs_pin_close(struct path *generic, struct pin *pin)
+bool verbs_pin_close(struct path *generic, struct pin *pin)
 {
 	struct verbs_path *path = verbs_path_of(generic);
 	atomic_store(&pin->retired, true);
 	pthread_mutex_lock(&path->lock);
 	if (pin->indexed)
 		tdelete(pin, &path->pins, compare_ranges);
-	struct ibv_mr *exposed = pin->exposed;
-	pin->exposed = nullptr;
+	pin->indexed = false;
 	pthread_mutex_unlock(&path->lock);
-	if (exposed)
-		ibv_dereg_mr(exposed);
+	if (pin->exposed && ibv_dereg_mr(pin->exposed))
+		return false;
+	pin->exposed = nullptr;
 	pin_release(path, pin);
+	return true;
 }
 
 /* Read-only memory can still be a source. */

@@ -148,7 +148,7 @@ void pins_open(struct verbs_path *path);
 void pins_close(struct verbs_path *path);
 struct pin *verbs_pin_open(struct path *path, char *address, size_t length);
 bool verbs_pin_expose(struct path *path, struct pin *pin, unsigned rights, struct target *target);
-void verbs_pin_close(struct path *path, struct pin *pin);
+bool verbs_pin_close(struct path *path, struct pin *pin);
 /* Holds a pin that covers the range, or returns NULL if it had better be bounced. */
 [[nodiscard]] struct pin *pin_acquire(struct verbs_channel *verbs, char *address, size_t length, bool written);
 void pin_release(struct verbs_path *path, struct pin *pin);
