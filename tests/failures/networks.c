@@ -4,7 +4,6 @@
 
 #include <arpa/inet.h>
 #include <sched.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -235,16 +234,12 @@ static void run_line(struct peer *self, void *line)
 	run_command("%s", (char *)line);
 }
 
-[[gnu::format(printf, 2, 3)]] static void run_on(struct peer *host, const char *format, ...)
-{
-	char line[256];
-	va_list arguments;
-
-	va_start(arguments, format);
-	vsnprintf(line, sizeof(line), format, arguments);
-	va_end(arguments);
-	peer_call(host, run_line, &line);
-}
+#define run_on(host, ...)                                                                                              \
+	do {                                                                                                           \
+		char line_[256];                                                                                       \
+		snprintf(line_, sizeof(line_), __VA_ARGS__);                                                           \
+		peer_call(host, run_line, &line_);                                                                     \
+	} while (0)
 
 /* A device that leads nowhere. Unless it is plugged in, it has no carrier. */
 static void add_device(struct peer *host, const char *name, const char *address, bool plugged)
