@@ -67,7 +67,7 @@ static bool query_mapping(int maps, const void *address, struct mapping *mapping
 static bool scan_mappings(const void *address, struct mapping *mapping, struct page_settings *settings)
 {
 	*mapping = (struct mapping){};
-	FILE *file = fopen(settings ? "/proc/thread-self/smaps" : "/proc/thread-self/maps", "re");
+	FILE *file = above_stdio(fopen(settings ? "/proc/thread-self/smaps" : "/proc/thread-self/maps", "re"));
 	if (!file)
 		return false;
 	char *line = nullptr, *at;
