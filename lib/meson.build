@@ -1,5 +1,3 @@
-uuid_dep = dependency('uuid')
-xxhash_dep = dependency('libxxhash').partial_dependency(includes: true, compile_args: true)
 verbs_deps = [
   dependency('libibverbs', required: get_option('verbs')),
   dependency('librdmacm', required: get_option('verbs')),
@@ -18,7 +16,7 @@ sources = files('context.c')
 foreach folder : ['base', 'memory', 'origin', 'owner', 'path']
   subdir(folder)
 endforeach
-link_deps = [uuid_dep, threads_dep]
+link_deps = [threads_dep]
 if verbs_found
   link_deps += verbs_deps
 endif
@@ -37,7 +35,7 @@ internal = static_library(
   sources,
   c_args: [strict_warnings, '-DP2PRMA_VERSION="@0@"'.format(meson.project_version()), tuning],
   include_directories: internal_include,
-  dependencies: [link_deps, xxhash_dep, cuda_found ? cuda_dep : []],
+  dependencies: [link_deps, cuda_found ? cuda_dep : []],
   gnu_symbol_visibility: 'hidden',
   pic: true,
 )
@@ -80,7 +78,7 @@ p2prma_static_dep = declare_dependency(
 p2prma_internal_dep = declare_dependency(
   link_with: internal,
   include_directories: internal_include,
-  dependencies: [link_deps, xxhash_dep],
+  dependencies: link_deps,
 )
 meson.override_dependency('p2prma', p2prma_dep)
 

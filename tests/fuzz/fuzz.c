@@ -1,9 +1,6 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 #include "fuzz.h"
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 char *input_as_text(const uint8_t *data, size_t size)
 {
 	return strndup((const char *)data, size);
@@ -38,8 +35,8 @@ static struct memory_channel *memory_of(struct channel *channel)
 static bool memory_send(struct channel *channel)
 {
 	struct memory_channel *memory = memory_of(channel);
-	if (memory->out_buffer)
-		memory->digest = XXH64(memory->out_buffer, (size_t)(channel->out - memory->out_buffer), memory->digest);
+	for (const char *at = memory->out_buffer; at && at < channel->out; at++)
+		memory->digest = (memory->digest ^ (uint8_t)*at) * 0x100000001b3; /* FNV-1a */
 	free(memory->out_buffer);
 	channel->out = channel->out_end = memory->out_buffer = NULL;
 	return true;

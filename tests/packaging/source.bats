@@ -64,9 +64,7 @@ load packaging
 
 @test "it builds with default options where there is no rdma-core, MPI or OpenBLAS" {
 	mkdir -p packages hidden/infiniband hidden/rdma
-	for package in uuid libxxhash jansson; do
-		cp "$(pkg-config --variable=pcfiledir $package)/$package.pc" packages
-	done
+	cp "$(pkg-config --variable=pcfiledir jansson)/jansson.pc" packages
 	echo '#error not installed' | tee hidden/infiniband/verbs.h hidden/rdma/rdma_cma.h
 	export PKG_CONFIG_LIBDIR=$PWD/packages
 	CFLAGS=-I$PWD/hidden install_from "$SOURCE" "$PWD/prefix" -Dtests=auto -Dexamples=auto -Doptimization=0

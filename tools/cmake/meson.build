@@ -13,7 +13,7 @@ foreach name : ['p2prma-config.cmake', 'p2prma-config-version.cmake']
       'version': meson.project_version(),
       'up_to_prefix': '/'.join(up_to_prefix),
       'includedir': get_option('includedir'),
-      'private_libraries': verbs_found ? 'rdmacm;ibverbs;uuid' : 'uuid',
+      'private_libraries': verbs_found ? 'rdmacm;ibverbs;' : '',
     },
     install_dir: get_option('libdir') / 'cmake' / 'p2prma',
   )
