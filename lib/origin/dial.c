@@ -51,6 +51,12 @@ static void hang_up(struct dial *dial)
 	dial->channel = nullptr;
 }
 
+static void redial(struct dial *dial)
+{
+	dial->untried |= (uint64_t)1 << dial->way;
+	hang_up(dial);
+}
+
 /* Ends the attempt, for the reason in last_cause(). */
 static void give_up_way(struct dial *dial, const struct peer *peer, int status)
 {
@@ -139,11 +145,14 @@ int dial_step(struct dial *dial, struct peer *peer, struct source *source, struc
 			if (keeps_waiting(dial, timed_out))
 				return -EAGAIN;
 			give_up_way(dial, peer, fault(ETIMEDOUT, "no answer in time"));
+		} else if (status == -EBUSY && dial->channel && !timed_out) {
+			if (!deadline_passed(&dial->attempt_deadline, false))
+				return -EAGAIN;
+			redial(dial);
 		} else if (status == -ECONNRESET && dial->channel && dial->channel->reached &&
 			   dial->hang_ups < REDIALS) {
 			dial->hang_ups++;
-			dial->untried |= (uint64_t)1 << dial->way;
-			hang_up(dial);
+			redial(dial);
 		} else if (status != -ENOENT) {
 			give_up_way(dial, peer, status);
 			if (is_shortage(status)) /* A slower path would outlast it. */

@@ -138,7 +138,8 @@ struct path_ops {
 	/* Starts on the way to an owner by the address with that index. -ENOENT: there is no such way. */
 	int (*connect)(struct path *path, const struct contact *contact, unsigned way, struct source *source,
 		       struct counters *counters, struct channel **channel);
-	/* Goes on with that: 0 when connected, -EAGAIN or a fault. */
+	/* Goes on with that: 0 when connected, -EAGAIN or a fault, which is -EBUSY if the owner asks to be called
+	 * later. */
 	int (*establish)(struct channel *channel);
 	void (*disconnect)(struct channel *channel);
 

@@ -184,8 +184,6 @@ static struct peer *quiet_owner(void)
 
 Standalone(descriptors, too_few_at_the_owner_choose_no_slower_path)
 {
-	if (on_path("verbs"))
-		skip("an owner's refusal on verbs gives no reason");
 	for (size_t spare = 0; spare <= 2; spare++)
 		expect_to_wait(quiet_owner(), run_short, spare, spare < 2);
 }

@@ -38,7 +38,7 @@ struct cm_event {
 
 static void adopt_descriptor(int fd)
 {
-	fcntl(descriptor_own(fd), F_SETFL, O_NONBLOCK);
+	fcntl(descriptor_note(fd), F_SETFL, O_NONBLOCK);
 }
 
 struct rdma_event_channel *events_open(void)
@@ -251,6 +251,8 @@ static int take_event(struct verbs_channel *verbs, const struct cm_event *event)
 	case RDMA_CM_EVENT_DISCONNECTED:
 		return fault(ECONNRESET, "its process has ended, or closed the connection");
 	case RDMA_CM_EVENT_REJECTED:
+		if (event->offer.hello.magic == WELCOME_MAGIC)
+			return fault(EBUSY, "the owner has no descriptor left");
 		return fault(ECONNRESET, "the RDMA connection was refused");
 	default:
 		return fault(ECONNRESET, "%s", rdma_event_str(event->type));
@@ -260,7 +262,7 @@ static int take_event(struct verbs_channel *verbs, const struct cm_event *event)
 void connection_poll(struct verbs_channel *verbs)
 {
 	for (struct cm_event event; read_event(verbs->events, &event);)
-		if (event.id == verbs->id && take_event(verbs, &event))
+		if (event.id == verbs->id && !verbs->channel.broken && (verbs->failure = take_event(verbs, &event)))
 			verbs_break(verbs);
 }
 
@@ -295,8 +297,9 @@ int verbs_establish(struct channel *channel)
 {
 	struct verbs_channel *verbs = verbs_of(channel);
 	connection_poll(verbs);
+	bool passing = verbs->failure == -EBUSY || is_shortage(verbs->failure);
 	if (channel->broken)
-		return fault(ECONNRESET, "%s", verbs->cause);
+		return fault(passing ? -verbs->failure : ECONNRESET, "%s", verbs->cause);
 	return verbs->state == CONNECTED ? 0 : -EAGAIN;
 }
 
@@ -353,7 +356,10 @@ bool verbs_listener_step(struct source *source, bool)
 		int status = channel_for(path, &event, &verbs) ?: accept_into(verbs, &event);
 		if (status) {
 			path_report_refusal(&path->path, status);
-			rdma_reject(event.id, nullptr, 0);
+			/* A welcome asks the origin to call again. Locked memory, by contrast, seldom comes free. */
+			struct offer later = {.hello.magic =
+						      status == -EMFILE || status == -ENFILE ? WELCOME_MAGIC : 0};
+			rdma_reject(event.id, &later, sizeof(later));
 			if (verbs)
 				host->disown(&verbs->channel);
 			else

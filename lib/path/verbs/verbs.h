@@ -120,6 +120,7 @@ struct verbs_channel {
 	uint64_t token;		  /* Names the channel when it resumes. */
 	struct deadline deadline; /* For replacing a queue pair. */
 	uint64_t probed_at;
+	int failure; /* Of an event while it connects. */
 	char cause[128];
 	LIST_ENTRY(verbs_channel) in_accepted;
 };
