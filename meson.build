@@ -30,7 +30,7 @@ strict_warnings = cc.get_supported_arguments(
   '-Wwrite-strings',
 )
 
-install_headers('include/p2prma.h', 'include/p2prma_inline.h')
+install_headers('include/p2prma.h')
 subdir('lib')
 subdir('tools')
 subdir('perf')

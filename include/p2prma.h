@@ -111,7 +111,7 @@ const char *p2prma_last_error(void);
 
 /**
  * @brief Names the library's version.
- * @return Text like "0.1.0".
+ * @return Text like "0.2.0".
  */
 const char *p2prma_version(void);
 
@@ -505,7 +505,7 @@ int p2prma_flush(p2prma_queue *queue, int timeout_ms);
 
 /** Actions. Those from P2PRMA_LOAD on are atomics, which go element by element. */
 enum {
-	P2PRMA_PUT = 1,
+	P2PRMA_PUT = 16, /**< No mix of region flags is an action, so P2PRMA_READ here gives -EINVAL. */
 	P2PRMA_GET,
 	P2PRMA_LOAD, /**< Into previous or, if that is NULL, packed into local. */
 	P2PRMA_SWAP,
@@ -587,11 +587,6 @@ int p2prma_queue_poll(p2prma_queue *queue, p2prma_completion *completions, size_
  * @return A level-triggered descriptor for epoll. It is the library's own: don't read or close it.
  */
 int p2prma_queue_fd(p2prma_queue *queue);
-
-/* Define P2PRMA_NO_INLINE to have every call reach the library, as a tool that interposes them needs. */
-#if defined(__GNUC__) && defined(__ELF__)
-#include "p2prma_inline.h"
-#endif
 
 #ifdef __cplusplus
 }

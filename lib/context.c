@@ -3,13 +3,14 @@
 #include "context.h"
 
 #include "origin/queue.h"
+#include "owner/session.h"
 #include "path/network.h"
+#include "progress/wait.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
 #include <sys/resource.h>
-#include <sys/single_threaded.h>
 #include <unistd.h>
 
 static const struct path_ops *const all_paths[PATH_COUNT] = {&shm_ops, &verbs_ops, &tcp_ops};
@@ -19,6 +20,7 @@ static LIST_HEAD(, p2prma_context) contexts;
 
 static void before_fork()
 {
+	defer_cancellation();
 	p2prma_context *context;
 	pthread_mutex_lock(&contexts_lock);
 	LIST_FOREACH(context, &contexts, in_process) {
@@ -32,6 +34,7 @@ static void before_fork()
 
 static void after_fork(bool in_child)
 {
+	defer_cancellation();
 	p2prma_context *context;
 	p2prma_queue *queue;
 	descriptors_after_fork(in_child);
@@ -120,9 +123,7 @@ static int assemble(p2prma_context *context, const char *options)
 	identity->uuid[6] = (identity->uuid[6] & 0x0f) | 0x40; /* RFC 9562's version 4, and its variant. */
 	identity->uuid[8] = (identity->uuid[8] & 0x3f) | 0x80;
 	host->adopt = adopt;
-	host->disown = session_disown;
-	origin_open(&context->origin, host);
-	status = loop_open(&host->loop) ?: owner_open(&context->owner, host);
+	status = loop_open(&host->loop) ?: origin_open(&context->origin, host) ?: owner_open(&context->owner, host);
 	if (status)
 		return status;
 	struct store *store = &context->owner.store;
@@ -130,16 +131,17 @@ static int assemble(p2prma_context *context, const char *options)
 	status = open_paths(context) ?: network_start(host);
 	if (status)
 		return status;
-	/* Free now. Once there is a second thread it takes milliseconds, and is left to the first connection. */
-	if (__libc_single_threaded)
-		hazards_enable();
-	return loop_start(&host->loop, &store->header->polling, store->shareable ? &store->header->life : nullptr);
+	host->loop.advertised = &store->header->polling;
+	return service_start(&context->service, &host->loop, store->shareable ? &store->header->life : nullptr,
+			     &host->options);
 }
 
 static void dismantle(p2prma_context *context)
 {
 	struct host *host = &context->host;
-	loop_stop(&host->loop);
+	service_stop(&context->service);
+	if (context->origin.host)
+		origin_close(&context->origin);
 	sessions_close(&context->owner);
 	for (enum path_id id = 0; id < PATH_COUNT; id++)
 		if (host->paths[id])
@@ -156,6 +158,7 @@ int p2prma_context_open(const char *options, p2prma_context **opened)
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	if (!opened)
 		return fail(EINVAL, "the place for the context is NULL");
+	defer_cancellation();
 	pthread_once(&once, watch_forks);
 	p2prma_context *context = aligned_alloc(alignof(p2prma_context), sizeof(*context));
 	if (!context)
@@ -173,6 +176,11 @@ int p2prma_context_open(const char *options, p2prma_context **opened)
 	return 0;
 }
 
+struct failure {
+	int status;
+	char text[ERROR_TEXT_SIZE];
+};
+
 /* Keeps the first failure, and its sentence. */
 static void keep_first(struct failure *first, int status)
 {
@@ -186,10 +194,10 @@ int p2prma_context_close(p2prma_context *context)
 {
 	if (!context || context->host.inherited)
 		return 0;
+	defer_cancellation();
 	struct failure first = {};
 	while (!LIST_EMPTY(&context->origin.queues))
 		keep_first(&first, p2prma_queue_close(LIST_FIRST(&context->origin.queues)));
-	origin_close(&context->origin);
 	keep_first(&first, owner_release_regions(&context->owner));
 	pthread_mutex_lock(&contexts_lock);
 	LIST_REMOVE(context, in_process);
@@ -202,7 +210,7 @@ int p2prma_progress(p2prma_context *context)
 {
 	int status = check_call(context, &context->host);
 	if (!status)
-		loop_poll(&context->host.loop);
+		loop_progress(&context->host.loop);
 	return status;
 }
 
@@ -238,6 +246,7 @@ int p2prma_context_describe(p2prma_context *context, char *bytes, size_t size)
 	if (status)
 		return status;
 	struct host *host = &context->host;
+	defer_cancellation();
 	struct text text = {bytes, size, 0};
 	for (enum path_id id = 0; id < PATH_COUNT; id++) {
 		text_add(&text, "%s: %s", path_names[id], host->paths[id] ? "available: " : "unavailable: ");
@@ -260,10 +269,10 @@ int p2prma_context_counters(p2prma_context *context, p2prma_counter *counters, s
 	struct counters sum = {};
 	p2prma_queue *queue;
 	pthread_mutex_lock(&context->origin.lock);
-	counters_merge(&sum, &context->origin.closed_queues);
+	counters_merge(&sum, &context->origin.closed_links);
 	LIST_FOREACH(queue, &context->origin.queues, in_origin)
 		queue_add_counters(queue, &sum);
 	pthread_mutex_unlock(&context->origin.lock);
-	counters_merge(&sum, &context->owner.counters);
+	sessions_add_counters(&context->owner, &sum);
 	return counters_list(&sum, counters, max);
 }

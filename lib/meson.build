@@ -13,7 +13,7 @@ cuda_dep = declare_dependency(
 )
 
 sources = files('context.c')
-foreach folder : ['base', 'memory', 'origin', 'owner', 'path']
+foreach folder : ['base', 'memory', 'origin', 'owner', 'path', 'progress']
   subdir(folder)
 endforeach
 link_deps = [threads_dep]

@@ -57,7 +57,7 @@ lossy_perf = executable(
   'lossy-perf',
   'tests/lossy.c',
   perf_sources,
-  c_args: [perf_args, '-DP2PRMA_NO_INLINE'],
+  c_args: [perf_args],
   include_directories: perf_include,
   link_args: '-Wl,--wrap=p2prma_' + ',--wrap=p2prma_'.join(['put', 'get', 'put_signal', 'fetch_add', 'submit']),
   dependencies: perf_deps,

@@ -55,7 +55,6 @@ programs = {
   'connections': every_path,
   'contexts': ['shm', 'tcp'],
   'handles': ['shm', 'tcp'],
-  'inlined': ['shm'],
   'mapping': ['shm'],
   'notices': every_path,
   'ordering': every_path,

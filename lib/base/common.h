@@ -3,8 +3,9 @@
 #pragma once
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdatomic.h>
-#include <stdbool.h>
+#include <stdckdint.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -12,22 +13,19 @@
 #include <sys/queue.h>
 #include <time.h>
 
-#define P2PRMA_NO_INLINE 1
 #pragma GCC visibility push(default)
 #include <p2prma.h>
 #pragma GCC visibility pop
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(size_t) == 8,
-	       "handles, requests and atomic operands travel as a little-endian 64-bit host stores them");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(size_t) == 8,
+	      "handles, requests and atomic operands travel as a little-endian 64-bit host stores them");
 
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
-#define rarely P2PRMA_RARELY_
 #define always_inline_ inline __attribute__((always_inline))
-#define hot_entry __attribute__((aligned(CACHE_LINE)))
 #define never_inline __attribute__((noinline))
 #define printf_like(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
-#define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+#define container_of(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
 #define array_length(array) (sizeof(array) / sizeof((array)[0]))
 
 #define load_relaxed(object) atomic_load_explicit(object, memory_order_relaxed)
@@ -35,15 +33,32 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(size_t) == 8,
 #define store_relaxed(object, value) atomic_store_explicit(object, value, memory_order_relaxed)
 #define store_release(object, value) atomic_store_explicit(object, value, memory_order_release)
 
-#define CACHE_LINE 64
+constexpr size_t CACHE_LINE = 64;
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
+constexpr uint64_t MICROSECOND = 1000;
+constexpr uint64_t MILLISECOND = 1000 * MICROSECOND;
+constexpr uint64_t SECOND = 1000 * MILLISECOND;
 
-#define MICROSECOND ((uint64_t)1000)
-#define MILLISECOND (1000 * MICROSECOND)
-#define SECOND (1000 * MILLISECOND)
+/* The most that is copied under one lock or hazard, and by one p2prma_submit. */
+constexpr size_t STEP_BYTES = MIB;
 
-static inline uint64_t clock_now(void)
+static inline void restore_cancellation(const int *state)
+{
+	pthread_setcancelstate(*state, nullptr);
+}
+
+/* Starts each block that may reach a cancellation point, where pthread_cancel would leave a lock held. */
+#define defer_cancellation()                                                                                           \
+	[[gnu::cleanup(restore_cancellation)]] int cancel_state;                                                       \
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state)
+
+static inline void *this_thread()
+{
+	return __builtin_thread_pointer();
+}
+
+static inline uint64_t clock_now()
 {
 	struct timespec now;
 	clock_gettime(CLOCK_MONOTONIC, &now);
@@ -57,8 +72,9 @@ static inline struct timespec to_timespec(uint64_t nanoseconds)
 
 static inline void clock_pause(uint64_t nanoseconds)
 {
+	defer_cancellation();
 	struct timespec pause = to_timespec(nanoseconds);
-	nanosleep(&pause, NULL);
+	nanosleep(&pause, nullptr);
 }
 
 /* Both take a power of two. */
@@ -72,23 +88,24 @@ static inline uint64_t align_up(uint64_t value, uint64_t unit)
 	return align_down(value + unit - 1, unit);
 }
 
-/* Whether `length` bytes at `offset` lie within `size`, with no sum that could overflow. */
+/* Whether `length` bytes at `offset` lie within `size`. */
 static inline bool range_fits(size_t offset, size_t length, size_t size)
 {
-	return offset <= size && length <= size - offset;
+	size_t end;
+	return likely(!ckd_add(&end, offset, length)) && likely(end <= size);
 }
 
 /* Starts to take a cache line away from the other cores. */
 static inline void prefetch_for_write(const void *address)
 {
 #if defined(__x86_64__)
-	__asm__ volatile("prefetchw %0" : : "m"(*(const char *)address));
+	__asm__ volatile("prefetchw (%0)" : : "r"(address));
 #else
 	__builtin_prefetch(address, 1);
 #endif
 }
 
-static inline void cpu_relax(void)
+static inline void cpu_relax()
 {
 #if defined(__x86_64__)
 	__builtin_ia32_pause();

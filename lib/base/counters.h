@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* What p2prma_context_counters adds up. Each queue has a set, and so has the executor. */
+/* What p2prma_context_counters adds up. Each end of a connection has a set. */
 #pragma once
 
 #include "base/options.h"
@@ -33,15 +33,25 @@ struct counters {
 	_Atomic uint64_t events[EVENT_COUNT];
 };
 
+/* For a counter with one writer at a time, which any thread may read. */
+static always_inline_ void counter_add(_Atomic uint64_t *counter, uint64_t amount)
+{
+#if defined(__x86_64__)
+	__asm__("addq %1, %0" : "+m"(*(uint64_t *)counter) : "er"(amount)); /* Compilers make three instructions. */
+#else
+	store_relaxed(counter, load_relaxed(counter) + amount);
+#endif
+}
+
 static inline void traffic_add(struct traffic *traffic, uint64_t operations, uint64_t bytes)
 {
-	p2prma_count_(&traffic->operations, operations);
-	p2prma_count_(&traffic->bytes, bytes);
+	counter_add(&traffic->operations, operations);
+	counter_add(&traffic->bytes, bytes);
 }
 
 static inline void count_event(struct counters *counters, enum event event, uint64_t amount)
 {
-	p2prma_count_(&counters->events[event], amount);
+	counter_add(&counters->events[event], amount);
 }
 
 void counters_merge(struct counters *sum, const struct counters *part);

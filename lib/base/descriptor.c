@@ -18,6 +18,7 @@ static bool placeholder[STDERR_FILENO + 1];
 /* Reading or writing an O_PATH descriptor fails just as if it were still closed. */
 void stdio_occupy()
 {
+	defer_cancellation();
 	int saved = errno;
 	pthread_mutex_lock(&lock);
 	occupiers++;
@@ -44,6 +45,7 @@ static void close_placeholders()
 
 void stdio_vacate(char *)
 {
+	defer_cancellation();
 	int saved = errno;
 	pthread_mutex_lock(&lock);
 	if (!--occupiers)
@@ -90,6 +92,7 @@ void descriptor_close(int fd)
 {
 	if (fd < 0)
 		return;
+	defer_cancellation();
 	descriptor_disown(fd);
 	close(fd);
 }
@@ -132,21 +135,4 @@ void descriptors_after_fork(bool in_child)
 	owned = nullptr;
 	capacity = 0;
 	pthread_mutex_unlock(&lock);
-}
-
-int beacon_fd(struct beacon *beacon)
-{
-	if (beacon->fd < 0)
-		beacon->fd = descriptor_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-	return beacon->fd < 0 ? system_fault("make an eventfd") : beacon->fd;
-}
-
-void beacon_flip(struct beacon *beacon)
-{
-	eventfd_t count;
-	beacon->lit = !beacon->lit;
-	if (beacon->lit)
-		eventfd_write(beacon->fd, 1);
-	else
-		eventfd_read(beacon->fd, &count);
 }

@@ -33,21 +33,3 @@ bool descriptors_to_spare(unsigned count);
 
 void descriptors_before_fork();
 void descriptors_after_fork(bool in_child);
-
-/* A level-triggered descriptor for the caller's epoll, made on demand. Its user serialises the calls. */
-struct beacon {
-	int fd; /* -1 until asked for. */
-	bool lit;
-};
-
-int beacon_fd(struct beacon *beacon);
-void beacon_flip(struct beacon *beacon);
-
-/* Returns whether that may have woken somebody. */
-static inline bool beacon_set(struct beacon *beacon, bool lit)
-{
-	if (likely(beacon->fd < 0) || beacon->lit == lit)
-		return false;
-	beacon_flip(beacon);
-	return lit;
-}

@@ -48,6 +48,7 @@ void log_line(enum log_level wanted, enum log_level level, const char *format, .
 	static const char *const names[] = {[LOG_WARN] = "warning", [LOG_INFO] = "info", [LOG_DEBUG] = "debug"};
 	if (level > wanted)
 		return;
+	defer_cancellation();
 	char line[2 * ERROR_TEXT_SIZE];
 	va_list arguments;
 	va_start(arguments, format);

@@ -37,23 +37,6 @@ static inline p2prma_memory_kind handle_kind(unsigned flags)
 	return flags >> HANDLE_KIND_SHIFT & 3;
 }
 
-/*
- * Slots and remotes keep the rights to GPU memory in higher bits. So every quick way, which has to test the rights
- * anyhow, turns it down at no further cost.
- */
-constexpr unsigned GPU_RIGHTS_SHIFT = 8;
-constexpr unsigned ANY_RIGHTS_MASK = RIGHTS_MASK | RIGHTS_MASK << GPU_RIGHTS_SHIFT;
-
-static inline unsigned rights_hide(unsigned flags)
-{
-	return flags & HANDLE_GPU ? (flags & ~RIGHTS_MASK) | (flags & RIGHTS_MASK) << GPU_RIGHTS_SHIFT : flags;
-}
-
-static inline unsigned rights_reveal(unsigned flags)
-{
-	return flags | (flags >> GPU_RIGHTS_SHIFT & RIGHTS_MASK);
-}
-
 /* Every version keeps the magic and the version where they are. */
 struct handle {
 	uint16_t magic;

@@ -6,8 +6,6 @@ sources += files(
   'error.c',
   'handle.c',
   'interfaces.c',
-  'lock.c',
-  'loop.c',
   'options.c',
   'tile.c',
   'wire.c',

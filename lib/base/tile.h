@@ -11,8 +11,8 @@ struct tile {
 	char *local; /* Source, destination or operands. */
 	size_t local_stride, remote_stride;
 	const char *expected; /* Laid out like `local`. */
-	char *previous;	      /* Packed; may be NULL. */
-	struct gpu *gpu;      /* If not NULL, only it may touch `local`. */
+	char *previous;	      /* Packed; may be nullptr. */
+	struct gpu *gpu;      /* If not nullptr, only it may touch `local`. */
 };
 
 static inline bool action_is_atomic(unsigned action)
@@ -37,7 +37,7 @@ static inline size_t type_size(unsigned type)
 	return sizes[type];
 }
 
-/* NULL if the pair makes sense, or else why not. */
+/* nullptr if the pair makes sense, or else why not. */
 static inline const char *action_objection(unsigned action, unsigned type)
 {
 	if (action < P2PRMA_PUT || action > P2PRMA_XOR)
@@ -48,13 +48,13 @@ static inline const char *action_objection(unsigned action, unsigned type)
 		return "an atomic needs a type of 32 or 64 bits, not bytes";
 	if (action >= P2PRMA_AND && type >= P2PRMA_F32)
 		return "AND, OR and XOR are for integers, not floats";
-	return NULL;
+	return nullptr;
 }
 
 /* The distance from the first byte to past the last, of at least one row. False if that overflows. */
 static inline bool rows_extent(size_t width, size_t rows, size_t stride, size_t *extent)
 {
-	return !__builtin_mul_overflow(rows - 1, stride, extent) && !__builtin_add_overflow(*extent, width, extent);
+	return !ckd_mul(extent, rows - 1, stride) && !ckd_add(extent, *extent, width);
 }
 
 static inline size_t tile_bytes(const struct tile *tile)
@@ -75,8 +75,8 @@ static inline struct tile tile_piece(const struct tile *tile, size_t done, size_
 	piece.rows = piece.width == tile->width ? MIN(tile->rows - row, limit / tile->width) : 1;
 	if (tile->action != P2PRMA_LOAD)
 		piece.local += skipped;
-	piece.expected = tile->expected ? tile->expected + skipped : NULL;
-	piece.previous = tile->previous ? tile->previous + done : NULL;
+	piece.expected = tile->expected ? tile->expected + skipped : nullptr;
+	piece.previous = tile->previous ? tile->previous + done : nullptr;
 	return piece;
 }
 
@@ -90,6 +90,16 @@ static always_inline_ char *tile_local_run(const struct tile *tile, size_t done,
 
 void tile_apply_atomics(const struct tile *tile, char *target);
 
+/* The commonest atomic, which takes no longer than a call would. */
+static always_inline_ void add_to_word(const struct tile *tile, char *target)
+{
+	uint64_t word;
+	memcpy(&word, tile->local, sizeof(word));
+	word = atomic_fetch_add((_Atomic uint64_t *)target, word);
+	if (tile->previous)
+		memcpy(tile->previous, &word, sizeof(word));
+}
+
 /* Runs the tile on the owner's memory at `target`. */
 static always_inline_ void tile_apply(const struct tile *tile, char *target)
 {
@@ -97,6 +107,9 @@ static always_inline_ void tile_apply(const struct tile *tile, char *target)
 		copy_rows(target, tile->remote_stride, tile->local, tile->local_stride, tile->width, tile->rows);
 	else if (tile->action == P2PRMA_GET)
 		copy_rows(tile->local, tile->local_stride, target, tile->remote_stride, tile->width, tile->rows);
+	else if (tile->type == P2PRMA_U64 && tile->action == P2PRMA_ADD && tile_bytes(tile) == sizeof(uint64_t))
+		add_to_word(tile, target);
 	else
-		tile_apply_atomics(tile, target);
+		tile_apply_atomics((struct tile[]){*tile},
+				   target); /* A copy, so that the caller's stays in registers. */
 }

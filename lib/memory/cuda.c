@@ -66,6 +66,7 @@ static int cuda_fault(CUresult result, const char *doing)
  */
 #define in_relaxed_mode(doing, calls)                                                                                  \
 	({                                                                                                             \
+		defer_cancellation();                                                                                  \
 		CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;                                            \
 		CUresult outcome_ = cuda.cuThreadExchangeStreamCaptureMode(&mode_);                                    \
 		if (!outcome_) {                                                                                       \

@@ -4,6 +4,7 @@
 #include "base/error.h"
 
 #include <linux/membarrier.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
@@ -29,6 +30,26 @@ bool slot_join(struct slot *slot, uint64_t key)
 void slot_leave(struct slot *slot, uint64_t key)
 {
 	keyed_count_add(&slot->users, key, -1);
+}
+
+void slots_hold(struct slots *slots, struct slot *_Atomic **seat, struct slot *slot)
+{
+	if (*seat && load_relaxed(*seat) != slot)
+		atomic_store(*seat, slot);
+	for (unsigned tries = 0; !*seat; tries++) {
+		struct slot *_Atomic *candidate = &slots->seats[tries % EXECUTOR_SEATS];
+		if (atomic_compare_exchange_strong(candidate, &(struct slot *){}, slot))
+			*seat = candidate;
+		else if (tries >= EXECUTOR_SEATS)
+			sched_yield();
+	}
+}
+
+void slots_await_executors(struct slots *slots, const struct slot *slot)
+{
+	for (unsigned seat = 0; seat < EXECUTOR_SEATS; seat++)
+		for (unsigned tries = 0; unlikely(atomic_load(&slots->seats[seat]) == slot); tries++)
+			tries < 1000 ? cpu_relax() : clock_pause(10 * MICROSECOND);
 }
 
 int slots_take(struct slots *slots, uint32_t *index)
@@ -77,6 +98,7 @@ void slots_close(struct slots *slots)
 uint64_t slots_draw_key(struct slots *slots)
 {
 	while (!slots->keys_left) {
+		defer_cancellation();
 		ssize_t drawn = getrandom(slots->keys, sizeof(slots->keys), 0);
 		if (drawn < 0 && errno != EINTR) {
 			system_fault("draw random bytes");
@@ -92,7 +114,7 @@ void slot_publish(struct slot *slot, uint64_t key)
 	store_relaxed(&slot->users, key << 32);
 	store_relaxed(&slot->views, key << 32);
 	store_relaxed(&slot->signal, 0);
-	store_release(&slot->key, key); /* Pairs with the key's check in admit and in remote_attach. */
+	store_release(&slot->key, key); /* Pairs with the key's check in find_slot and in attach. */
 }
 
 bool slot_revoke(struct slot *slot)
@@ -101,7 +123,7 @@ bool slot_revoke(struct slot *slot)
 	atomic_store(&slot->key, 0);
 	if (!(uint32_t)atomic_load(&slot->users))
 		return false;
-	/* Pairs with the compiler barrier in p2prma_enter_. */
+	/* Pairs with the compiler barrier in hazard_set. */
 	syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL_EXPEDITED, 0, 0);
 	return true;
 }
@@ -110,14 +132,14 @@ bool slots_hazard_on(struct slots *slots, uint64_t key)
 {
 	struct hazard *hazard;
 	LIST_FOREACH(hazard, &slots->hazards, in_slots)
-		if (load_acquire(&hazard->slot->signal) == key) /* Pairs with p2prma_leave_. */
+		if (load_acquire(&hazard->slot->signal) == key) /* Pairs with hazard_clear. */
 			return true;
 	return false;
 }
 
 uint64_t slots_recall(struct slots *slots)
 {
-	return atomic_fetch_add(&slots->store->header->recalls, 1) + 1; /* Pairs with link_return_loans. */
+	return atomic_fetch_add(&slots->store->header->recalls, 1) + 1; /* Pairs with link_unmap_gpu_memory. */
 }
 
 bool slots_loans_out(struct slots *slots, uint64_t recall)
@@ -149,7 +171,7 @@ void slots_remove_hazard(struct slots *slots, struct hazard *hazard)
 	slots_give(slots, hazard->index);
 }
 
-bool hazards_enable(void)
+bool barriers_enable(void)
 {
 	return !syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED, 0, 0) &&
 	       !syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0);

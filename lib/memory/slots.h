@@ -8,13 +8,14 @@
  */
 #pragma once
 
-#include "base/loop.h"
 #include "memory/store.h"
+#include "progress/event.h"
 
 /* Beside the rights. */
 enum {
 	SLOT_WRITABLE = 4, /* Its pages were found to be. */
-	SLOT_LENT = 8,	   /* A peer has used its ticket. */
+	SLOT_GPU = 16,
+	SLOT_LENT = 8, /* A peer has used its ticket. */
 };
 
 struct slot {
@@ -28,7 +29,7 @@ struct slot {
 
 	/* On a line of its own, so that a waiter does not slow the key's readers. */
 	alignas(CACHE_LINE) _Atomic uint64_t signal;
-	struct waitpoint waitpoint;
+	struct event_count event;
 
 	/* The last run of prefetched host memory. Peers that map it fill their page tables in one go. */
 	_Atomic uintptr_t warm_start, warm_end;
@@ -48,11 +49,10 @@ static inline uint64_t slot_offset(const struct slot *slot)
 /* For a word that has a key's low half, and then a count. Does nothing, and returns false, if it has another key's. */
 bool keyed_count_add(_Atomic uint64_t *word, uint64_t key, int change);
 
-/* Returns whether that woke the owner. */
-static inline bool slot_signal(struct slot *slot, uint64_t add)
+static inline void slot_signal(struct slot *slot, uint64_t add)
 {
 	atomic_fetch_add(&slot->signal, add); /* Releases the data; pairs with the load in p2prma_signal_read. */
-	return waitpoint_wake(&slot->waitpoint);
+	event_count_wake(&slot->event);
 }
 
 /* Both do nothing once the slot has another key. Check the key after joining: that pairs with slot_revoke. */
@@ -82,15 +82,19 @@ struct hazard {
 	LIST_ENTRY(hazard) in_slots;
 	struct slot *slot;
 	uint32_t index;
+	struct sender *sender; /* Its session's, by which the peer can be woken. */
 };
 
-/* The owner's lock guards it, but for `count`, the chunks that it covers, `serving` and the keys. */
+constexpr unsigned EXECUTOR_SEATS = 16;
+
+/* The owner's lock guards it, but for `count`, the chunks that it covers, `seats` and the keys. */
 struct slots {
 	struct store *store;
 	_Atomic uint32_t count;
 	struct slot *chunks[SLOT_CHUNKS];
-	alignas(CACHE_LINE) struct slot *_Atomic serving; /* The executor's hazard. */
-	alignas(CACHE_LINE) struct interval *free;	  /* Indexes below `count`. */
+	alignas(CACHE_LINE) struct slot
+		*_Atomic seats[EXECUTOR_SEATS];	   /* The hazards of the threads that are serving. */
+	alignas(CACHE_LINE) struct interval *free; /* Indexes below `count`. */
 	LIST_HEAD(, hazard) hazards;
 	unsigned keys_left;
 	uint64_t keys[256];
@@ -107,6 +111,19 @@ static inline struct slot *slots_find(struct slots *slots, uint32_t index)
 	/* Pairs with the store in slots_take. */
 	return index < load_acquire(&slots->count) ? slots_at(slots, index) : nullptr;
 }
+
+/* For the executor. `seat` starts as nullptr. Check the key afterwards: that pairs with slots_await_executors. */
+void slots_hold(struct slots *slots, struct slot *_Atomic **seat, struct slot *slot);
+
+static inline void slots_let_go(struct slot *_Atomic **seat)
+{
+	if (*seat)
+		store_release(*seat, nullptr); /* Pairs with slots_await_executors. */
+	*seat = nullptr;
+}
+
+/* After slot_revoke. An executor never waits for a peer, so this is brief. */
+void slots_await_executors(struct slots *slots, const struct slot *slot);
 
 int slots_take(struct slots *slots, uint32_t *index);
 void slots_give(struct slots *slots, uint32_t index);
@@ -133,7 +150,7 @@ int slots_add_hazard(struct slots *slots, struct hazard *hazard);
 void slots_remove_hazard(struct slots *slots, struct hazard *hazard);
 
 /* Lets owners' revocations reach this process. Returns false if they can't, and it must then not map their memory. */
-bool hazards_enable(void);
+bool barriers_enable(void);
 
 /* After that: makes every running thread of this process pass a full memory barrier. */
 void barrier_in_process(void);

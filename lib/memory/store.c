@@ -69,6 +69,7 @@ int store_grow(struct store *store, size_t size, struct segment *segment)
 
 void store_discard(int fd, uint64_t offset, size_t size)
 {
+	defer_cancellation();
 	for (uint64_t end = offset + size, next; offset < end; offset = next) {
 		next = MIN(align_up(offset + 1, PAGES_STEP), end);
 		TEMP_FAILURE_RETRY(fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset,

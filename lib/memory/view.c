@@ -43,15 +43,20 @@ static int locks_open(struct view_locks **locks, int store_fd)
 	return 0;
 }
 
-static void unlock(struct view_locks **locks, uint32_t index)
+static void forget_view(struct view_locks **locks)
 {
-	if (!--(*locks)->views_by_byte[index % LOCK_BYTES])
-		set_lock(*locks, F_UNLCK, index);
 	if (--(*locks)->views)
 		return;
 	descriptor_close((*locks)->fd);
 	free(*locks);
 	*locks = nullptr;
+}
+
+static void unlock(struct view_locks **locks, uint32_t index)
+{
+	if (!--(*locks)->views_by_byte[index % LOCK_BYTES])
+		set_lock(*locks, F_UNLCK, index);
+	forget_view(locks);
 }
 
 int view_open(struct view_locks **locks, int store_fd, struct view *view, uint64_t offset, size_t length, bool writable)
@@ -81,8 +86,18 @@ void view_close(struct view_locks **locks, struct view *view)
 		return;
 	munmap(view->pages, view->size);
 	view->pages = nullptr;
+	if (!view->slot)
+		return;
 	keyed_count_add(&view->slot->views, view->key, -1);
 	unlock(locks, view->index);
+}
+
+/* Its mapping keeps the file description, and so the lock. */
+void view_orphan(struct view_locks **locks, struct view *view)
+{
+	if (view->pages && view->slot)
+		forget_view(locks);
+	view->slot = nullptr;
 }
 
 bool slot_is_viewed(int store_fd, const struct slot *slot, uint32_t index)

@@ -26,6 +26,8 @@ struct view_locks;
 [[nodiscard("there may be no view")]] int view_open(struct view_locks **locks, int store_fd, struct view *view,
 						    uint64_t offset, size_t length, bool writable);
 void view_close(struct view_locks **locks, struct view *view);
+/* Once the owner has died: the view stays, and needs nothing else of its store. */
+void view_orphan(struct view_locks **locks, struct view *view);
 
 /* The owner's side, after slot_revoke. */
 bool slot_is_viewed(int store_fd, const struct slot *slot, uint32_t index);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/deadline.h"
-#include "origin/remote.h"
+#include "origin/peer.h"
 
 /* A way is a path times ADDRESS_SET_MAX, plus the index of an address. */
 struct dial {

@@ -9,8 +9,10 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#define SPANS_MAX 256
-#define PROC_READ_MAX (4 * KIB) /* Up to here, reading /proc/PID/mem takes 0.6 times as long as process_vm_readv. */
+constexpr unsigned SPANS_MAX = 256;
+constexpr size_t PROC_READ_MAX = 4 * KIB; /* Up to here, reading /proc/PID/mem is quicker than process_vm_readv. */
+/* A remote that is used less stays out of its slot's count, so that the owner's release needs no membarrier. */
+constexpr unsigned USES_TO_JOIN = 4;
 
 /* Ranges for one system call. */
 struct spans {
@@ -23,7 +25,7 @@ struct spans {
 
 int direct_fault(const p2prma_remote *remote)
 {
-	if (__atomic_load_n(remote->head.life, __ATOMIC_RELAXED) > FUTEX_TID_MASK)
+	if (!owner_lives(remote))
 		return fault(ECONNRESET, "its process has ended");
 	return refusal_fault(REFUSED_STALE);
 }
@@ -31,10 +33,13 @@ int direct_fault(const p2prma_remote *remote)
 /* /proc may be another pid namespace's, so see that the process there has the owner's store where the owner does. */
 static void open_memory(struct peer *peer, pid_t thread)
 {
+	defer_cancellation();
 	char name[32];
 	uint64_t nonce;
 	snprintf(name, sizeof(name), "/proc/%d/mem", thread);
 	int fd = descriptor_own(open(name, O_RDONLY | O_CLOEXEC));
+	if (fd < 0 && is_shortage(-errno))
+		peer->memory_tried = false;
 	if (fd >= 0 && pread(fd, &nonce, sizeof(nonce), (off_t)peer->header->nonce_address) == sizeof(nonce) &&
 	    nonce == peer->header->nonce)
 		atomic_store(&peer->memory_fd, fd);
@@ -44,9 +49,8 @@ static void open_memory(struct peer *peer, pid_t thread)
 
 static ssize_t kernel_copy(const struct spans *spans)
 {
-	/* The service thread's id: it outlives the main thread, and the kernel clears it before the id can be reused.
-	 */
-	pid_t thread = (pid_t)(__atomic_load_n(spans->remote->head.life, __ATOMIC_RELAXED) & FUTEX_TID_MASK);
+	/* The service thread's id: it outlives the main thread, and the kernel clears it before it can be reused. */
+	pid_t thread = (pid_t)(load_relaxed(spans->remote->life) & FUTEX_TID_MASK);
 	struct peer *peer = spans->remote->peer;
 	bool small = spans->get && spans->count == 1 && spans->bytes <= PROC_READ_MAX;
 	int fd = small ? atomic_load(&peer->memory_fd) : -1;
@@ -91,11 +95,11 @@ static bool spans_add(struct spans *spans, size_t offset, char *local, size_t le
 static bool move_row(struct spans *spans, size_t offset, char *local, size_t length)
 {
 	const p2prma_remote *remote = spans->remote;
-	size_t start = MAX(offset, remote->head.mapped_start);
-	size_t end = MIN(offset + length, remote->head.mapped_start + remote->mapped_length);
+	size_t start = MAX(offset, remote->mapped_start);
+	size_t end = MIN(offset + length, remote->mapped_start + remote->mapped_length);
 	if (start >= end)
 		return spans_add(spans, offset, local, length);
-	char *mapped = remote->head.mapped_base + start, *middle = local + (start - offset);
+	char *mapped = remote->mapped_base + start, *middle = local + (start - offset);
 	copy_bytes(spans->get ? middle : mapped, spans->get ? mapped : middle, end - start);
 	return spans_add(spans, offset, local, start - offset) &&
 	       spans_add(spans, end, local + (end - offset), offset + length - end);
@@ -103,7 +107,7 @@ static bool move_row(struct spans *spans, size_t offset, char *local, size_t len
 
 static never_inline bool move_tile(const p2prma_remote *remote, size_t offset, const struct tile *tile)
 {
-	struct spans spans;
+	struct spans spans; /* Not initialised as a whole, for its size. */
 	spans.remote = remote;
 	spans.get = tile->action == P2PRMA_GET;
 	spans.count = 0;
@@ -115,26 +119,42 @@ static never_inline bool move_tile(const p2prma_remote *remote, size_t offset, c
 	return spans_copy(&spans);
 }
 
-int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, const struct tile *tile, char *base,
+int direct_enter(_Atomic uint64_t *hazard, const p2prma_remote *remote)
+{
+	slot_join(remote->slot, remote->target.key);
+	if (hazard_set(hazard, remote))
+		return 0;
+	direct_leave(hazard, remote);
+	return direct_fault(remote);
+}
+
+void direct_leave(_Atomic uint64_t *hazard, const p2prma_remote *remote)
+{
+	hazard_clear(hazard);
+	slot_leave(remote->slot, remote->target.key);
+}
+
+int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, const struct tile *piece, char *base,
 	       uint64_t signal_add)
 {
-	size_t done = 0, total = tile_bytes(tile);
-	int status = 0;
-	do {
-		size_t skipped;
-		struct tile piece = tile_piece(tile, done, DIRECT_PIECE_MAX, &skipped);
-		done += tile_bytes(&piece);
-		if (!p2prma_enter_(hazard, remote))
-			status = direct_fault(remote);
-		else if (unlikely(tile->gpu))
-			status = gpu_apply(&piece, base + offset + skipped);
-		else if (total && base)
-			tile_apply(&piece, base + offset + skipped);
-		else if (total && !move_tile(remote, offset + skipped, &piece))
-			status = -EAGAIN;
-		if (!status && done == total && signal_add)
-			slot_signal(remote->slot, signal_add);
-		p2prma_leave_(hazard);
-	} while (!status && done < total);
+	int status = direct_enter(hazard, remote);
+	if (status)
+		return status;
+	if (remote->mapped_length && load_relaxed(&remote->mapped_uses) < USES_TO_JOIN &&
+	    atomic_fetch_add(&remote->mapped_uses, 1) == USES_TO_JOIN - 1 &&
+	    slot_join(remote->slot, remote->target.key))
+		store_release(&remote->reach, remote->mapped_length); /* Pairs with the load in post_unlocked. */
+	if (unlikely(piece->gpu))
+		status = gpu_apply(piece, base + offset);
+	else if (piece->width && base)
+		tile_apply(piece, base + offset);
+	else if (piece->width && !move_tile(remote, offset, piece))
+		status = -EAGAIN;
+	atomic_thread_fence(memory_order_acquire); /* Pairs with the system calls of store_free_unviewed. */
+	if (!status && !owner_lives(remote))
+		status = direct_fault(remote);
+	if (!status && signal_add)
+		slot_signal(remote->slot, signal_add);
+	direct_leave(hazard, remote);
 	return status;
 }

@@ -2,25 +2,48 @@
 /* Reaching into an owner on this host: by loads and stores where its pages are mapped, else by process_vm_*. */
 #pragma once
 
-#include "origin/remote.h"
+#include "origin/peer.h"
 
 #include <linux/futex.h>
 
-/* The most that is copied under one hazard, which bounds how long a release waits. */
-#define DIRECT_PIECE_MAX (64 * MIB)
-
-/* The fault for a p2prma_enter_ that failed. */
-int direct_fault(const p2prma_remote *remote);
-
-/* Whether an attached remote's range is all mapped. */
-static inline bool direct_maps(const p2prma_remote *remote, size_t offset, size_t extent)
+/* Once the owner has died, its pages may be freed under a reader. So a reader asks afterwards too. */
+static always_inline_ bool owner_lives(const p2prma_remote *remote)
 {
-	return remote->window && range_fits(offset - remote->head.mapped_start, extent, remote->mapped_length);
+	return likely(load_relaxed(remote->life) <= FUTEX_TID_MASK);
 }
 
 /*
- * Runs a tile on an attached remote whose offset 0 is at `base` or, if that is NULL, through the kernel. Returns 0, a
- * fault, or -EAGAIN if the kernel refused and it has to be served.
+ * For a remote that has joined its slot. Returns whether the region and its owner are still there, and then the region
+ * stays until hazard_clear, which follows either way.
  */
-int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, const struct tile *tile, char *base,
+static always_inline_ bool hazard_set(_Atomic uint64_t *hazard, const p2prma_remote *remote)
+{
+	store_relaxed(hazard, remote->target.key);
+	atomic_signal_fence(memory_order_seq_cst); /* Pairs with the membarrier in the owner's slot_revoke. */
+	return likely(load_relaxed(&remote->slot->key) == remote->target.key) && owner_lives(remote);
+}
+
+static always_inline_ void hazard_clear(_Atomic uint64_t *hazard)
+{
+	store_release(hazard, 0); /* Pairs with the owner's slots_hazard_on. */
+}
+
+/* The same for any attached remote. The first gives 0 or a fault, and the second follows only 0. */
+[[nodiscard("the region may be gone")]] int direct_enter(_Atomic uint64_t *hazard, const p2prma_remote *remote);
+void direct_leave(_Atomic uint64_t *hazard, const p2prma_remote *remote);
+
+/* Why an attached remote's region can't be used any more. */
+int direct_fault(const p2prma_remote *remote);
+
+/* Whether the operation lies in the first `length` mapped bytes of its remote. */
+static always_inline_ bool is_mapped(const struct operation *operation, size_t length)
+{
+	return length && range_fits(operation->offset - operation->remote->mapped_start, operation->extent, length);
+}
+
+/*
+ * Runs a piece on an attached remote whose offset 0 is at `base` or, if that is nullptr, through the kernel. Returns 0,
+ * a fault, or -EAGAIN if the kernel refused and it has to be served.
+ */
+int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, const struct tile *piece, char *base,
 	       uint64_t signal_add);

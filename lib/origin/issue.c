@@ -1,290 +1,305 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* Sends an operation on its way: picks its route, and cuts it into requests or moves. Any step may have to wait. */
-#include "origin/direct.h"
+#include "origin/issue.h"
+
+#include "origin/emit.h"
+#include "origin/failure.h"
+#include "origin/gpu_mapping.h"
 #include "origin/route.h"
 
-#define STREAMED_ABOVE (16 * KIB) /* The owner can start on a stream before all of it has come. */
-#define FENCED_SERVED_MAX (4 * KIB)
+#include <stdlib.h>
 
-static bool announces(const struct operation *operation)
+constexpr size_t FENCED_SERVED_MAX = 4 * KIB;
+
+static int keep_source(struct tile *tile, char *copy)
 {
-	return operation->signals || operation->notice_length;
+	struct tile packing = *tile;
+	packing.remote_stride = tile->width;
+	int status = tile->gpu ? gpu_apply(&packing, copy) : 0;
+	if (!tile->gpu)
+		copy_rows(copy, tile->width, tile->local, tile->local_stride, tile->width, tile->rows);
+	if (tile->expected) {
+		copy_rows(copy + tile_bytes(tile), tile->width, tile->expected, tile->local_stride, tile->width,
+			  tile->rows);
+		tile->expected = copy + tile_bytes(tile);
+	}
+	tile->gpu = nullptr;
+	tile->local = copy;
+	tile->local_stride = tile->width;
+	return status;
 }
 
-static void drop_announcement(struct link *link, struct operation *operation)
+int link_enqueue(struct link *link, const struct operation *operation)
 {
-	link->credits += operation->notice_length != 0;
-	operation->signals = false;
-	operation->signal_add = 0;
-	operation->notice_length = 0;
+	size_t bytes = tile_bytes(&operation->tile), notice_length = operation->notice_length;
+	size_t kept = bytes <= P2PRMA_COPY_MAX ? bytes * action_operands(operation->tile.action) : 0;
+	struct transfer *transfer = malloc(sizeof(*transfer) + kept + notice_length);
+	if (!transfer)
+		return fault(ENOMEM, "out of memory");
+	*transfer = (struct transfer){
+		.operation = *operation, .number = link->appended++, .failures_known = link->failures_reported};
+	*pending_at(link, transfer->number) =
+		(struct pending){.end = UNISSUED, .cookie = operation->cookie, .transfer = transfer};
+	STAILQ_INSERT_TAIL(&link->backlog, transfer, in_backlog);
+	link->last_in_backlog = transfer;
+	link->credits -= notice_length != 0;
+	atomic_fetch_add(&operation->remote->holders, 1);
+	if (notice_length)
+		transfer->operation.notice = memcpy(transfer->copies + kept, operation->notice, notice_length);
+	int status = kept ? keep_source(&transfer->operation.tile, transfer->copies) : 0;
+	if (status)
+		transfer_abandon(link, transfer, status);
+	return 0;
 }
 
-void link_abandon(struct link *link, struct operation *operation, int status)
+void link_dequeue(struct link *link)
 {
-	drop_announcement(link, operation);
-	operation_fail(link, operation, status);
+	struct transfer *transfer = STAILQ_FIRST(&link->backlog);
+	STAILQ_REMOVE_HEAD(&link->backlog, in_backlog);
+	remote_release(transfer->operation.remote);
 }
 
-static bool send_forgiveness(struct link *link)
+static bool has_failed(const struct link *link, const struct transfer *transfer)
 {
-	struct request request = {
-		.action = ACTION_FORGIVE, .offset = link->forgiven_requests, .width = link->forgiven_moves};
+	return pending_at(link, transfer->number)->status;
+}
+
+static size_t bytes_left(const struct transfer *transfer)
+{
+	return tile_bytes(&transfer->operation.tile) - transfer->issued;
+}
+
+static bool send_control(struct link *link, struct request request)
+{
 	if (!channel_reserve(link->channel, sizeof(request)))
 		return false;
-	channel_append(link->channel, &request, sizeof(request));
-	link->forgive_due = false;
+	request_write(link->channel->out, request);
+	link->channel->out += sizeof(request);
+	link->syncs++;
 	return true;
 }
 
-/* With the operation's signal and notice, if this is the last of it. */
-static bool send_request(struct link *link, struct operation *operation, const struct tile *piece, size_t skipped,
-			 bool streamed)
+/* The functions from here to issue_next each take one step, and return what it cost: 0 if it has to wait. */
+static size_t send_request(struct link *link, struct transfer *transfer, const struct tile *piece, size_t skipped,
+			   bool streamed)
 {
-	struct channel *channel = link->channel;
+	struct operation *operation = &transfer->operation;
 	size_t bytes = tile_bytes(piece);
-	bool last = !streamed && operation->issued + bytes == tile_bytes(&operation->tile);
-	struct request request =
-		request_for(operation->remote, piece->action, operation->offset + skipped, piece->width);
-	request.type = piece->type;
-	request.notice_last = last && operation->notice_length ? (uint8_t)(operation->notice_length - 1) : 0;
-	request.flags = (streamed ? REQUEST_STREAM : 0) | (piece->rows > 1 ? REQUEST_ROWS : 0) |
-			(last && operation->signals ? REQUEST_SIGNAL : 0) |
-			(last && operation->notice_length ? REQUEST_NOTICE : 0) |
-			(piece->previous ? REQUEST_FETCH : 0) | (operation->end_request ? REQUEST_CONTINUES : 0) |
-			(operation->cookie ? REQUEST_COOKIE : 0);
-	size_t operands = streamed || !bytes ? 0 : action_operands(piece->action);
-	if (!channel_reserve(channel, sizeof(request) + request_extras_size(&request) + operands * bytes))
-		return false;
-	request_write(channel->out, request);
-	channel->out += sizeof(request);
-	if (request.flags & REQUEST_ROWS)
-		channel_append(channel, &(struct request_rows){piece->rows, piece->remote_stride},
-			       sizeof(struct request_rows));
-	if (request.flags & REQUEST_SIGNAL)
-		channel_append(channel, &operation->signal_add, sizeof(operation->signal_add));
-	if (request.flags & REQUEST_NOTICE)
-		channel_append(channel, operation->notice, operation->notice_length);
-	if (operands > 0)
-		channel_append_rows(channel, piece->local, piece->local_stride, piece->width, piece->rows);
-	if (operands > 1)
-		channel_append_rows(channel, piece->expected, piece->local_stride, piece->width, piece->rows);
-
-	operation->end_request = ++link->requests;
-	if (piece->previous || !action_has_source(piece->action))
-		link->answer_expected = link->requests;
+	/* A GPU may yet fail to give the bytes that the signal would vouch for. */
+	bool last = bytes == bytes_left(transfer) && !(piece->gpu && announces(operation));
+	struct request request = request_for(link, operation, piece, operation->offset + skipped, last);
+	request.flags |= (streamed ? REQUEST_STREAM : 0) | (transfer->end.requests ? REQUEST_CONTINUES : 0) |
+			 (last && operation->signals && transfer->route < ROUTE_SERVED ? REQUEST_ANSWER : 0);
+	if (!channel_reserve(link->channel, record_size(request, piece)))
+		return 0;
+	emit_request(link, operation, piece, request);
+	transfer->end.requests = link->requests;
 	if (streamed && piece->action == P2PRMA_PUT)
-		operation->streaming = bytes;
+		transfer->streaming = bytes;
 	else
-		operation->issued += bytes;
+		transfer->issued += bytes;
 	if (last) {
 		operation->signals = false;
 		operation->notice_length = 0;
 	}
-	return true;
+	return record_size(request, piece);
 }
 
-static bool send_data(struct link *link, struct operation *operation)
+/* After a GPU's failure, the owner is still owed the rest of the request. */
+static size_t send_stream(struct link *link, struct transfer *transfer, size_t budget)
 {
-	const struct tile *tile = &operation->tile;
-	size_t limit = piece_limit(link->channel->chunk, tile->action), skipped;
-	bool streamed = !action_is_atomic(tile->action) && tile->width > MIN(limit, STREAMED_ABOVE);
-	if (streamed)
-		limit = MIN(tile->width, STREAM_MAX);
-	while (operation->issued < tile_bytes(tile)) {
-		struct tile piece = tile_piece(tile, operation->issued, limit, &skipped);
-		if (!operation->streaming) {
-			if (!send_request(link, operation, &piece, skipped, streamed))
-				return false;
-			continue;
-		}
-		size_t written = channel_write(link->channel, piece.local, operation->streaming, true);
-		if (!written)
-			return false;
-		operation->streaming -= written;
-		operation->issued += written;
-	}
-	return true;
-}
-
-/* Whole tiles go as streams, so that the GPU at either end copies many rows at once. */
-static bool send_staged(struct link *link, struct operation *operation)
-{
-	const struct tile *tile = &operation->tile;
+	const struct tile *tile = &transfer->operation.tile;
 	struct stage **stage = &link->sending_stage;
-	int status = 0;
-	if (tile->gpu && tile->action == P2PRMA_PUT && !*stage && !operation->status &&
-	    (status = stage_open(tile, stage)))
-		link_abandon(link, operation, status);
-	while (operation->streaming || (operation->issued < tile_bytes(tile) && !operation->status)) {
-		size_t skipped, length = operation->streaming;
-		if (!length) {
-			struct tile piece = tile_piece(tile, operation->issued, STREAM_MAX, &skipped);
-			if (!send_request(link, operation, &piece, skipped, true))
-				return false;
-			continue;
-		}
-		/* After a GPU's failure, the owner is still owed the rest of the request. */
-		bool readable = *stage || !tile->gpu;
-		char *bytes = readable ? tile_window(tile, *stage, operation->issued, &length) : NULL;
-		if (readable && !bytes)
-			link_abandon(link, operation, stage_close(stage, false));
-		size_t written = channel_write(link->channel, bytes, MIN(length, operation->streaming), false);
-		if (!written)
-			return false;
-		operation->streaming -= written;
-		operation->issued += written;
-	}
-	stage_close(stage, false);
-	operation->issued = tile_bytes(tile);
-	return true;
+	size_t length = transfer->streaming;
+	bool readable = *stage || !tile->gpu;
+	char *bytes = readable ? tile_window(tile, *stage, transfer->issued, &length) : nullptr;
+	if (readable && !bytes)
+		transfer_abandon(link, transfer, stage_close(stage, false));
+	size_t written = channel_write(link->channel, bytes, MIN(MIN(length, budget), transfer->streaming), !tile->gpu);
+	link->posts_sent = MIN(link->posts_sent, link_posts(link) - !!written); /* Its request is unsent again. */
+	transfer->streaming -= written;
+	transfer->issued += written;
+	return written;
 }
 
-static bool move_data(struct link *link, struct operation *operation)
+static size_t send_piece(struct link *link, struct transfer *transfer)
 {
+	const struct tile *tile = &transfer->operation.tile;
+	size_t limit = MIN(RECORD_DATA_MAX, piece_limit(link->channel->chunk, tile->action)), skipped;
+	/* With a GPU at either end whole tiles go as streams, so that it copies many rows at once. */
+	bool staged = transfer->route == ROUTE_STAGED;
+	bool streamed = staged || (!action_is_atomic(tile->action) && tile->width > limit);
+	if (streamed)
+		limit = staged ? STREAM_MAX : MIN(tile->width, STREAM_MAX);
+	int status = tile->gpu && tile->action == P2PRMA_PUT && !link->sending_stage
+			     ? stage_open(tile, &link->sending_stage)
+			     : 0;
+	if (status) {
+		transfer_abandon(link, transfer, status);
+		return 1;
+	}
+	struct tile piece = tile_piece(tile, transfer->issued, limit, &skipped);
+	return send_request(link, transfer, &piece, skipped, streamed);
+}
+
+static size_t move_row(struct link *link, struct transfer *transfer)
+{
+	const struct operation *operation = &transfer->operation;
 	struct channel *channel = link->channel;
-	const struct tile *tile = &operation->tile;
-	link->request_after_moves = operation->request_after_moves = link->requests;
-	while (operation->issued < tile_bytes(tile) && !operation->status) {
-		size_t skipped;
-		struct tile row = tile_piece(tile, operation->issued, tile->width, &skipped);
-		size_t taken = channel->ops->move(channel, &operation->remote->target, operation->offset + skipped,
-						  row.local, row.width, tile->action == P2PRMA_GET);
-		if (!taken)
-			return false;
-		operation->issued += taken;
-		operation->end_move = channel->moves_posted;
-	}
-	operation->issued = tile_bytes(tile);
-	return true;
+	bool get = operation->tile.action == P2PRMA_GET;
+	size_t skipped;
+	struct tile row = tile_piece(&operation->tile, transfer->issued, operation->tile.width, &skipped);
+	size_t taken = channel->ops->move(channel, &operation->remote->target, operation->offset + skipped, row.local,
+					  row.width, get);
+	if (!taken)
+		return 0;
+	transfer->issued += taken;
+	transfer->end.moves = channel->moves_posted;
+	if (get)
+		link->reads_end = channel->moves_posted;
+	else
+		link->last_write = (struct mark){link->requests, channel->moves_posted};
+	return MIN(taken, RECORD_DATA_MAX); /* The NIC copies anything larger. */
 }
 
-static bool involves_gpu(const struct operation *operation)
+/* Leaves the rest to the owner if the kernel, or the GPU, refuses. */
+static size_t copy_piece(struct link *link, struct transfer *transfer, size_t budget)
 {
-	return unlikely(operation->tile.gpu || ((operation->remote->flags & HANDLE_GPU) && operation->tile.width));
-}
-
-static enum route route_by_stream(const struct operation *operation)
-{
-	return involves_gpu(operation) ? ROUTE_STAGED : ROUTE_SERVED;
-}
-
-/* Leaves it to be served if the kernel refuses. */
-static void run_direct(struct link *link, struct operation *operation)
-{
+	struct operation *operation = &transfer->operation;
 	p2prma_remote *remote = operation->remote;
-	char *base = NULL;
-	if (operation->route == ROUTE_MAPPED)
-		base = unlikely(remote->ticket) ? link_borrow(link, remote, operation->tile.gpu)
-						: remote->head.mapped_base;
-	if (!base && involves_gpu(operation)) {
-		operation->route = ROUTE_STAGED;
-		return;
-	}
+	char *base = transfer->route != ROUTE_MAPPED ? nullptr
+		     : unlikely(remote->ticket)	     ? link_map_gpu_memory(link, remote, operation->tile.gpu)
+						     : remote->mapped_base;
+	size_t skipped, limit = operation->tile.gpu ? 16 * STEP_BYTES : align_up(MIN(budget, STEP_BYTES), CACHE_LINE);
+	struct tile piece = tile_piece(&operation->tile, transfer->issued, limit, &skipped);
 	/* A signal must not overtake what is still being served. */
-	bool signals_here = !operation->notice_length && link->acknowledged == link->requests;
-	int status = direct_run(link->hazard, remote, operation->offset, &operation->tile, base,
-				signals_here ? operation->signal_add : 0);
+	bool signals = operation->signals && tile_bytes(&piece) == bytes_left(transfer) && !operation->notice_length &&
+		       link->acknowledged == link->requests;
+	int status = !base && involves_gpu(operation) ? -EAGAIN
+						      : direct_run(link->hazard, remote, operation->offset + skipped,
+								   &piece, base, signals ? operation->signal_add : 0);
 	if (status == -EAGAIN) {
-		operation->route = ROUTE_SERVED;
-		return;
+		transfer->route = route_by_owner(operation);
+		transfer->issued = operation->tile.gpu ? 0 : transfer->issued; /* A stage starts at the beginning. */
+	} else if (status) {
+		transfer_abandon(link, transfer, status);
+	} else {
+		transfer->issued += tile_bytes(&piece);
+		operation->signals &= !signals;
 	}
-	if (status)
-		operation_fail(link, operation, status);
-	if (status || signals_here)
-		drop_announcement(link, operation);
-	operation->issued = tile_bytes(&operation->tile);
+	return tile_bytes(&piece) + 1;
 }
 
-static enum route choose(struct link *link, const struct operation *operation)
+static size_t begin(struct link *link, struct transfer *transfer, size_t budget)
 {
-	const struct tile *tile = &operation->tile;
-	p2prma_remote *remote = operation->remote;
-	if (link->hazard && (remote->flags & HANDLE_SHARED) && remote_attach(remote) &&
-	    direct_maps(remote, operation->offset, operation->extent))
-		return ROUTE_MAPPED;
-	if (involves_gpu(operation))
-		return tile->gpu && link->hazard && remote_attach(remote) && remote->ticket_slot ? ROUTE_MAPPED
-												 : ROUTE_STAGED;
-	enum route route = route_choose(link, remote, tile->action, tile->width, tile->rows, announces(operation));
-	if (route != ROUTE_MOVED || !link->hazard)
-		return route;
-	/* An owner that sleeps until this region's signal comes has a core to spare, though it has stopped polling. */
-	bool served = !remote_attach(remote) ||
-		      (tile_bytes(tile) >= SHM_WAKE_MIN && load_relaxed(&remote->slot->waitpoint.sleepers));
-	return served ? ROUTE_SERVED : route;
-}
-
-/* False: a fence holds it back. */
-static bool begin(struct link *link, struct operation *operation)
-{
+	const struct operation *operation = &transfer->operation;
 	size_t bytes = tile_bytes(&operation->tile);
-	operation->route = choose(link, operation);
-	/* The stream keeps order by itself, but is too slow for a large transfer. */
-	if (operation->route < ROUTE_SERVED && link->retired < operation->after) {
+	if (unlikely(link->report_due)) {
+		link->report_due = !send_control(link, (struct request){ACTION_REPORTED, .width = link->reported_moves,
+									link->reported_requests});
+		return !link->report_due;
+	}
+	enum route route = route_choose(link, operation);
+	/* The owner keeps order by itself, but is too slow for a large transfer. */
+	if (route < ROUTE_SERVED && !link_has_reached(link, link->fence)) {
 		if (bytes > FENCED_SERVED_MAX)
-			return false;
-		operation->route = route_by_stream(operation);
+			return 0;
+		route = route_by_owner(operation);
 	}
-	operation->begun = true;
-	if (operation->route < ROUTE_SERVED && link->hazard) {
-		link->burst = link_burst(link) + (operation->route == ROUTE_MOVED && bytes < SHM_MOVE_MIN);
-		link->burst_waits = load_relaxed(&link->queue->waits);
-		run_direct(link, operation);
-	}
-	traffic_add(&link->queue->counters.traffic[link->path][operation->route], 1, bytes);
-	return true;
+	transfer->route = route;
+	transfer->start = (struct mark){link->requests, link->channel->moves_posted};
+	link->kernel_copies += route == ROUTE_MOVED && bytes < KERNEL_COPY_MIN;
+	/* Even an empty one finds out whether its region is still there. */
+	size_t cost = route < ROUTE_SERVED && link->hazard ? copy_piece(link, transfer, budget)
+		      : route == ROUTE_SERVED		   ? send_piece(link, transfer)
+							   : 1;
+	transfer->begun = cost;
+	if (cost)
+		traffic_add(&link->counters.traffic[link->path][transfer->route], 1, bytes);
+	return cost;
 }
 
-bool link_issue(struct link *link, struct operation *operation)
+static void await_end(struct link *link, bool fence)
 {
-	if (unlikely(link->failures > operation->failures_known) && announces(operation)) {
-		link_abandon(link, operation, refusal_fault(REFUSED_CANCELED));
-		if (!operation->begun)
-			return true;
-	}
-	if (!operation->begun && ((unlikely(link->forgive_due) && !send_forgiveness(link)) || !begin(link, operation)))
-		return false;
-	bool served = operation->route == ROUTE_SERVED;
-	if (operation->issued < tile_bytes(&operation->tile) &&
-	    !(served				 ? send_data
-	      : operation->route == ROUTE_STAGED ? send_staged
-						 : move_data)(link, operation))
-		return false;
-	/* An empty request carries what is left to announce, or probes the region. */
-	if (announces(operation) || (served && !operation->end_request))
-		return send_request(link, operation, &(struct tile){.action = P2PRMA_PUT, .rows = 1}, 0, false);
-	return true;
+	link->awaited = link_end(link);
+	if (fence)
+		link->fence = link->awaited;
 }
 
-/* The owner's word on a request also covers the moves before it, so at most one of the two is asked for. */
-static bool ask_for_ends(struct link *link)
+void link_await_end(struct link *link, bool fence)
+{
+	if (STAILQ_EMPTY(&link->backlog))
+		return await_end(link, fence);
+	link->last_in_backlog->awaited = true;
+	link->last_in_backlog->fenced |= fence;
+}
+
+static size_t finish(struct link *link, struct transfer *transfer)
+{
+	struct mark *end = &pending_at(link, transfer->number)->end;
+	if (unlikely(link->sending_stage))
+		stage_close(&link->sending_stage, false);
+	*end = transfer->end;
+	if (end->requests && transfer->operation.tile.action == P2PRMA_PUT)
+		end->moves = 0; /* The answer to its request covers them. */
+	link->transfers_end = later_mark(link->transfers_end, *end);
+	if (transfer->operation.cookie) /* Entries retire in order. */
+		link->awaited = later_mark(link->awaited, link->transfers_end);
+	if (transfer->awaited)
+		await_end(link, transfer->fenced);
+	link_dequeue(link);
+	return CACHE_LINE;
+}
+
+static size_t issue_next(struct link *link, struct transfer *transfer, size_t budget)
+{
+	const struct operation *operation = &transfer->operation;
+	if (transfer->streaming)
+		return send_stream(link, transfer, budget);
+	if (unlikely(link->failures > transfer->failures_known) && announces(operation))
+		transfer_abandon(link, transfer, refusal_fault(REFUSED_CANCELED));
+	if (unlikely(has_failed(link, transfer)))
+		return finish(link, transfer);
+	if (!transfer->begun)
+		return begin(link, transfer, budget);
+	if (bytes_left(transfer))
+		return transfer->route >= ROUTE_SERVED ? send_piece(link, transfer)
+		       : link->hazard		       ? copy_piece(link, transfer, budget)
+						       : move_row(link, transfer);
+	if (announces(operation))
+		return send_request(link, transfer, &(struct tile){.action = P2PRMA_PUT, .rows = 1}, 0, false);
+	return finish(link, transfer);
+}
+
+size_t link_issue(struct link *link, size_t budget)
+{
+	size_t spent = 0;
+	/* What costs no copying goes on past the budget, so that a transfer's last piece is also its end. */
+	for (struct transfer *transfer; (transfer = STAILQ_FIRST(&link->backlog));) {
+		if (spent >= budget && (bytes_left(transfer) || !transfer->begun))
+			break;
+		size_t cost = issue_next(link, transfer, budget - MIN(spent, budget));
+		if (!cost)
+			break;
+		spent += cost;
+	}
+	return spent;
+}
+
+static bool ask_for_awaited(struct link *link)
 {
 	struct channel *channel = link->channel;
-	if (link->answer_expected < link->requests) {
-		if (!channel_reserve(channel, 1))
+	if (link->answer_expected < link->awaited.requests) {
+		const struct transfer *current = STAILQ_FIRST(&link->backlog);
+		if ((current && current->streaming) || !send_control(link, (struct request){.action = ACTION_SYNC}))
 			return false;
-		channel_append(channel, &(uint8_t){ACTION_SYNC}, 1);
 		link->answer_expected = link->requests;
 	}
-	return channel->moves_done >= channel->moves_posted || link->requests > link->request_after_moves ||
-	       channel->ops->confirm(channel);
+	return channel->moves_done >= link->awaited.moves || channel->ops->confirm(channel);
 }
 
-bool link_push(struct link *link)
+void link_send(struct link *link)
 {
-	bool worked = false;
-	for (struct operation *operation; (operation = link->unissued);) {
-		size_t before = operation->issued;
-		bool issued = link_issue(link, operation);
-		worked |= issued || operation->issued != before;
-		if (!issued)
-			break;
-		link->unissued = operation->next;
-		operation_unkeep(link->queue, operation);
-	}
-	link->push_soon = false;
-	bool in_payload = link->unissued && link->unissued->streaming;
-	bool asked = link->retired >= link->settle || (!in_payload && ask_for_ends(link));
-	link->push_due = !link->channel->ops->send(link->channel) || !asked || link->unissued;
-	return worked;
+	bool asked = ask_for_awaited(link);
+	link->blocked = !link->channel->ops->send(link->channel) || !asked;
+	link->posts_sent = link_posts(link);
 }

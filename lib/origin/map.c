@@ -1,21 +1,24 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* p2prma_remote_map: a view of an allocated region that outlasts the region and its owner. */
 #include "context.h"
+#include "origin/attach.h"
 #include "origin/direct.h"
 
-static bool has_store(struct peer *peer)
+/* Keeps it until peer_leave_store. */
+static bool use_store(struct peer *peer)
 {
 	pthread_mutex_lock(&peer->origin->lock);
 	bool has = peer->header;
+	peer->store_users += has;
 	pthread_mutex_unlock(&peer->origin->lock);
 	return has;
 }
 
-/* The store comes with the first connection, and stays for as long as the remote does. */
+/* The store comes with the first connection, and stays for as long as the remote and the owner do. */
 static int fetch_store(p2prma_remote *remote, int timeout_ms)
 {
 	struct host *host = remote->peer->origin->host;
-	if (has_store(remote->peer))
+	if (use_store(remote->peer))
 		return 0;
 	int status = 0;
 	if (host->paths[PATH_SHM] && remote->peer->contact.paths >> PATH_SHM & 1) {
@@ -24,7 +27,7 @@ static int fetch_store(p2prma_remote *remote, int timeout_ms)
 				 ?: p2prma_remote_connect(queue, remote, timeout_ms, nullptr);
 		p2prma_queue_close(queue);
 	}
-	if (!status && !has_store(remote->peer))
+	if (!status && !use_store(remote->peer))
 		return fail(EOPNOTSUPP,
 			    "only the regions of this user on this host can be mapped, through the shm path");
 	return status;
@@ -65,15 +68,21 @@ int p2prma_remote_map(p2prma_remote *remote, int timeout_ms, void **data)
 		return fail(EOPNOTSUPP, "only a region from p2prma_region_alloc can be mapped");
 	if (!(remote->flags & P2PRMA_READ))
 		return fail(EACCES, "the handle lacks the right to read (P2PRMA_READ)");
-	status = fetch_store(remote, timeout_ms);
-	if (status)
-		return status;
-	if (!remote_attach(remote))
-		return surface(refusal_fault(REFUSED_STALE));
-	pthread_mutex_lock(&remote->peer->origin->lock);
-	status = remote->view.pages ? 0 : open_view(remote);
-	if (remote->view.pages)
+	defer_cancellation();
+	struct origin *origin = remote->peer->origin;
+	pthread_mutex_lock(&origin->lock);
+	bool viewed = remote->view.pages;
+	pthread_mutex_unlock(&origin->lock);
+	if (viewed)
 		*data = remote->view.pages + remote->view.lead;
-	pthread_mutex_unlock(&remote->peer->origin->lock);
+	if (viewed || (status = fetch_store(remote, timeout_ms)))
+		return status;
+	bool attached = remote_attach(remote);
+	pthread_mutex_lock(&origin->lock);
+	status = remote->view.pages ? 0 : attached ? open_view(remote) : refusal_fault(REFUSED_STALE);
+	if (!status)
+		*data = remote->view.pages + remote->view.lead;
+	pthread_mutex_unlock(&origin->lock);
+	peer_leave_store(remote->peer);
 	return surface(status);
 }

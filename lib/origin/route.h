@@ -1,49 +1,62 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* Chooses how an operation that is not mapped gets there. The limits come from p2prma-perf's sweeps. */
+/* The pipeline's second step: chooses how an operation gets to a connected link's owner. */
 #pragma once
 
-#include "origin/queue.h"
+#include "origin/attach.h"
+#include "origin/direct.h"
+#include "origin/link.h"
 
-#define SHM_MOVE_MIN (16 * KIB)	   /* From here the kernel's copy is not worth waking an owner to avoid. */
-#define SHM_MOVE_ROW_MIN (8 * KIB) /* Likewise, given what the kernel charges for each row. */
-#define SHM_WAKE_MIN (2 * MIB)	   /* From here an idle owner is worth waking after all. */
-#define SHM_BURST_MAX 8		   /* After so many system calls, waking the owner for the rest pays. */
-#define VERBS_MOVE_ROW_MIN 256	   /* A narrower row costs more as a work request than packed. */
+constexpr size_t KERNEL_COPY_MIN = 16 * KIB; /* From here the kernel's copy is not worth waking an owner to avoid. */
+constexpr size_t KERNEL_ROW_MIN = 8 * KIB;   /* Likewise, given what the kernel charges for each row. */
+constexpr size_t WAKE_OWNER_MIN = 2 * MIB;   /* From here an idle owner is worth waking after all. */
+constexpr unsigned KERNEL_COPIES_MAX = 8;    /* After so many small ones in a burst, waking it for the rest pays. */
+constexpr size_t VERBS_ROW_MIN = 256;	     /* A narrower row costs more as a work request than packed. */
 
-static inline uint64_t link_burst(const struct link *link)
+static inline bool involves_gpu(const struct operation *operation)
 {
-	return link->burst_waits == load_relaxed(&link->queue->waits) ? link->burst : 0;
+	return unlikely(operation->tile.gpu || ((operation->remote->flags & HANDLE_GPU) && operation->tile.width));
 }
 
-static always_inline_ enum route route_choose(const struct link *link, const p2prma_remote *remote, unsigned action,
-					      size_t width, size_t rows, bool announces)
+/* The route that is always open, and keeps order. */
+static inline enum route route_by_owner(const struct operation *operation)
 {
-	size_t bytes = width * rows;
-	if (link->path == PATH_TCP || action_is_atomic(action))
-		return ROUTE_SERVED;
-	if (link->path == PATH_VERBS) {
-		/* A signal or notice is served anyway, and a few bytes may as well ride with it. */
-		bool served = !(remote->flags & HANDLE_PINNED) || !bytes || (rows > 1 && width < VERBS_MOVE_ROW_MIN) ||
-			      (announces && bytes <= P2PRMA_COPY_MAX && action == P2PRMA_PUT);
-		return served ? ROUTE_SERVED : ROUTE_MOVED;
-	}
-	if (!link->hazard)
-		return ROUTE_SERVED;
-	bool large = bytes >= SHM_MOVE_MIN && width >= SHM_MOVE_ROW_MIN;
+	return involves_gpu(operation) ? ROUTE_STAGED : ROUTE_SERVED;
+}
+
+static always_inline_ bool verbs_moves(const struct operation *operation)
+{
+	const struct tile *tile = &operation->tile;
+	/* A signal or notice is served anyway, and a few bytes may as well ride with it. */
+	return (operation->remote->flags & HANDLE_PINNED) && !action_is_atomic(tile->action) && tile->width &&
+	       (tile->rows == 1 || tile->width >= VERBS_ROW_MIN) &&
+	       !(announces(operation) && tile_bytes(tile) <= P2PRMA_COPY_MAX && tile->action == P2PRMA_PUT);
+}
+
+static inline bool kernel_moves(const struct link *link, const struct operation *operation)
+{
+	const struct tile *tile = &operation->tile;
+	p2prma_remote *remote = operation->remote;
+	size_t bytes = tile_bytes(tile);
+	bool large = bytes >= KERNEL_COPY_MIN && tile->width >= KERNEL_ROW_MIN;
 	/* Two cores copying through the ring outrun the kernel's one copy, which pins every page. */
-	if (load_relaxed(link->owner_polling) || (!large && link_burst(link) + rows > SHM_BURST_MAX))
-		return ROUTE_SERVED;
-	return !bytes || (link->same_pids && !load_relaxed(&link->peer->moves_denied)) ? ROUTE_MOVED : ROUTE_SERVED;
+	if (load_relaxed(&link->peer->header->polling) || action_is_atomic(tile->action) ||
+	    (!large && (operation->notice_length || link->kernel_copies + tile->rows > KERNEL_COPIES_MAX)) ||
+	    (bytes && (!link->channel->grant.same_pids || load_relaxed(&link->peer->moves_denied))))
+		return false;
+	/* An owner that sleeps until this region's signal comes has a core to spare, though it has stopped polling. */
+	return remote_attach(remote) && !(bytes >= WAKE_OWNER_MIN && event_count_has_waiters(&remote->slot->event));
 }
 
-static always_inline_ struct request request_for(const p2prma_remote *remote, unsigned action, size_t offset,
-						 size_t width)
+static inline enum route route_choose(const struct link *link, const struct operation *operation)
 {
-	return (struct request){
-		.action = (uint8_t)action,
-		.slot = remote->target.slot,
-		.key = remote->target.key,
-		.offset = offset,
-		.width = width,
-	};
+	p2prma_remote *remote = operation->remote;
+	if (link->hazard && (remote->flags & HANDLE_SHARED) && (operation->extent || !operation->notice_length) &&
+	    remote_attach(remote) && is_mapped(operation, remote->mapped_length))
+		return ROUTE_MAPPED;
+	if (involves_gpu(operation))
+		return operation->tile.gpu && link->hazard && remote_attach(remote) && remote->ticket_slot
+			       ? ROUTE_MAPPED
+			       : ROUTE_STAGED;
+	bool moves = link->path == PATH_VERBS ? verbs_moves(operation) : link->hazard && kernel_moves(link, operation);
+	return moves ? ROUTE_MOVED : ROUTE_SERVED;
 }

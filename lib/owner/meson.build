@@ -1,9 +1,9 @@
 sources += files(
+  'execute.c',
   'inbox.c',
   'kinds.c',
   'overlap.c',
   'owner.c',
   'region.c',
-  'serve.c',
   'session.c',
 )

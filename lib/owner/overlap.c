@@ -66,6 +66,7 @@ static int index_host_regions(struct owner *owner)
 
 void region_share_pages(p2prma_region *region)
 {
+	defer_cancellation();
 	struct owner *owner = region->owner;
 	struct slot *slot = region->slot;
 	uintptr_t start = align_up((uintptr_t)slot->address, page_size());
@@ -100,6 +101,7 @@ static int return_pages(struct owner *owner, uintptr_t at, uintptr_t end)
 
 int region_unindex(p2prma_region *region)
 {
+	defer_cancellation();
 	struct owner *owner = region->owner;
 	const struct slot *slot = region->slot;
 	if (region->range && slot->gpu) {

@@ -17,45 +17,52 @@ static bool try_regions_lock(struct owner *owner)
 }
 
 /* One step at a time, so that requests are served in between. */
-static bool trim_step(struct source *source, bool)
+static bool trim_step(void *object, bool)
 {
-	struct owner *owner = container_of(source, struct owner, caretaker);
+	struct owner *owner = object;
 	if (!try_regions_lock(owner))
 		return false;
 	bool worked = arena_trim(&owner->arena);
 	pthread_mutex_unlock(&owner->regions_lock);
-	if (worked)
-		loop_heat(&owner->host->loop, source);
 	return worked;
 }
 
-static void retire_idle_memory(struct source *source, uint64_t)
+static bool is_trimmed(void *owner)
 {
-	struct owner *owner = container_of(source, struct owner, caretaker);
+	return !trim_step(owner, false);
+}
+
+static void retire_idle_memory(void *object, uint64_t)
+{
+	struct owner *owner = object;
 	if (!try_regions_lock(owner))
 		return;
 	regions_check_viewed(owner, VIEW_CHECKS_MAX);
 	arena_age(&owner->arena);
 	pthread_mutex_unlock(&owner->regions_lock);
-	trim_step(source, true);
+	if (trim_step(owner, false))
+		loop_heat(&owner->host->loop, owner->trimmer, true);
 }
 
 int owner_open(struct owner *owner, struct host *host)
 {
-	static const struct source_handlers handlers = {.step = trim_step, .tend = retire_idle_memory};
+	static const struct source_handlers handlers = {trim_step, is_trimmed, retire_idle_memory};
 	owner->host = host;
 	owner->slots.store = owner->arena.store = &owner->store;
 	owner->maps = pages_open_maps();
 	owner->shares = (struct shares){.store = &owner->store, .maps = owner->maps, .userfaults = -1};
-	owner->inbox.beacon.fd = -1;
-	STAILQ_INIT(&owner->inbox.letters);
+	owner->inbox =
+		(struct inbox){.lock = PTHREAD_MUTEX_INITIALIZER, .loop = &host->loop, .ready = READY_FD_INITIALIZER};
 	TAILQ_INIT(&owner->regions);
 	TAILQ_INIT(&owner->viewed);
 	TAILQ_INIT(&owner->spares);
 	owner->lock = owner->regions_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	owner->gpu_regions_lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-	loop_add(&host->loop, &owner->caretaker, &handlers);
-	return store_open(&owner->store);
+	int status = store_open(&owner->store);
+	if (status || !(owner->trimmer = loop_add(&host->loop, &handlers, owner)))
+		return status ?: -ENOMEM;
+	source_unlock(owner->trimmer);
+	return 0;
 }
 
 void owner_before_fork(struct owner *owner)

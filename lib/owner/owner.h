@@ -4,24 +4,18 @@
 
 #include "base/descriptor.h"
 #include "memory/arena.h"
+#include "memory/gpu.h"
 #include "memory/share.h"
 #include "memory/slots.h"
-#include "memory/stage.h"
+#include "owner/inbox.h"
 #include "path/path.h"
-
-struct inbox {
-	STAILQ_HEAD(, letter) letters;
-	atomic_bool has_letters;
-	struct waitpoint waitpoint;
-	struct beacon beacon;
-	atomic_bool has_beacon;
-};
 
 struct owner {
 	struct host *host;
 
-	pthread_mutex_t
-		lock; /* For the slots. Serving needs it, so it is held briefly. Its holder never takes the loop's. */
+	pthread_mutex_t lock; /* For the slots and the list of sessions. Serving needs it, so it is held briefly. */
+	LIST_HEAD(, session) sessions;
+	struct counters ended_sessions;
 	struct store store;
 	struct slots slots;
 	int maps; /* For pages_are_writable. */
@@ -43,11 +37,8 @@ struct owner {
 	struct interval *gpu_regions;
 	atomic_bool has_gpu_regions;
 
-	/* Under the loop's lock. */
-	struct source caretaker;
-	LIST_HEAD(, session) sessions;
+	struct source *trimmer;
 	struct inbox inbox;
-	struct counters counters;
 };
 
 struct p2prma_region {
@@ -63,38 +54,6 @@ struct p2prma_region {
 	uint32_t index;
 	atomic_uint slices;
 	unsigned flags; /* As in its handle. */
-};
-
-/* One origin queue's connection. Under the loop's lock. */
-struct session {
-	struct source source;
-	LIST_ENTRY(session) in_owner;
-	struct owner *owner;
-	struct channel *channel; /* NULL once it has ended, and only its letters keep it. */
-	struct hazard hazard;
-
-	uint64_t next, told; /* Request numbers: the next to run, and the last REPLY_DONE's. */
-	struct request aim;  /* Its slot and key. */
-	bool answer_due;
-	bool blocked; /* It needs room for replies. */
-	bool closing; /* It takes no new request. */
-	bool last_failed;
-
-	/* Signals are cancelled while a failure is yet to be forgiven. */
-	uint64_t failed_before, forgiven_before;
-	uint32_t forgiven_moves;
-
-	unsigned credits_taken; /* As the origin sees it. */
-	unsigned letters;	/* Those of them that are still in the inbox. */
-
-	struct {
-		bool running;
-		struct request request; /* Its width is that of all the rows. */
-		struct tile tile;	/* As the owner sees it: a put reads the region. */
-		struct stage *stage;
-		size_t done;
-		enum refusal refusal;
-	} stream;
 };
 
 static inline bool region_contains(const p2prma_region *region, const void *address, size_t length)
@@ -135,27 +94,3 @@ void region_share_pages(p2prma_region *region);
 
 /* kinds.c. Under regions_lock. */
 void ticket_issue(p2prma_region *region);
-
-/* serve.c. Runs a bounded number of requests, and replies. Returns whether there were any, or the session's fault. */
-int session_serve(struct session *session);
-
-/* session.c */
-int session_open(struct owner *owner, struct channel *channel);
-void session_disown(struct channel *channel);
-/* For a letter that has left the inbox. */
-void session_forget_letter(struct session *session);
-/* Sends a reply to each origin that has loans, which wakes it. */
-void sessions_wake_borrowers(struct owner *owner);
-/* Tells each origin how far its requests got, within a bounded time, and disconnects. */
-void sessions_close(struct owner *owner);
-
-/* inbox.c */
-bool inbox_deliver(struct session *session, const void *bytes, size_t length);
-void inbox_close(struct inbox *inbox);
-
-/* Credit goes back in bulk, or at once to an origin that has none. */
-static inline bool session_owes_credit(const struct session *session)
-{
-	unsigned unused = session->credits_taken - session->letters;
-	return unused >= P2PRMA_INBOX_DEPTH / 4 || (unused && session->credits_taken == P2PRMA_INBOX_DEPTH);
-}

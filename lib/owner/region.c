@@ -1,9 +1,11 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* Regions: register, allocate, slice, export, release, and their signals. */
+#include "base/deadline.h"
 #include "base/memcheck.h"
 #include "context.h"
 #include "memory/view.h"
 #include "path/network.h"
+#include "progress/wait.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -125,7 +127,7 @@ static int region_install(struct owner *owner, const struct plan *plan, p2prma_r
 		region_give(owner, region);
 		return status;
 	}
-	store_relaxed(&slot->flags, (rights_hide(region->flags) & ANY_RIGHTS_MASK) |
+	store_relaxed(&slot->flags, (region->flags & RIGHTS_MASK) | (slot->gpu ? SLOT_GPU : 0) |
 					    (region->flags & (HANDLE_ALLOCATED | HANDLE_GPU) ? SLOT_WRITABLE : 0));
 	slot_publish(slot, region->key);
 	TAILQ_INSERT_TAIL(&owner->regions, region, in_owner);
@@ -249,13 +251,13 @@ int p2prma_region_export(p2prma_region *region, p2prma_handle *handle)
 
 static bool await_peers(struct owner *owner, bool (*is_busy)(struct slots *slots, uint64_t which), uint64_t which)
 {
-	uint64_t start = clock_now();
-	for (;;) {
+	struct deadline deadline = deadline_after(HAZARD_PATIENCE);
+	for (uint64_t start = deadline.start;;) {
 		pthread_mutex_lock(&owner->lock);
 		bool busy = is_busy(&owner->slots, which);
 		pthread_mutex_unlock(&owner->lock);
 		uint64_t waited = clock_now() - start;
-		if (!busy || waited > HAZARD_PATIENCE)
+		if (!busy || deadline_passed(&deadline, false))
 			return !busy;
 		if (waited > 20 * MICROSECOND)
 			clock_pause(MIN(waited / 4, MILLISECOND));
@@ -271,10 +273,7 @@ static bool region_revoke(p2prma_region *region)
 	/* After the key, so that the signal behind a refused move is refused too. */
 	if (region->pin && host->pinning->ops->pin_close(host->pinning, region->pin))
 		region->pin = nullptr;
-	if (atomic_load(&owner->slots.serving) == region->slot) { /* Pairs with the store in hold_slot. */
-		loop_lock(&host->loop);
-		loop_unlock(&host->loop);
-	}
+	slots_await_executors(&owner->slots, region->slot);
 	if (has_users && !await_peers(owner, slots_hazard_on, region->key))
 		return false;
 	struct gpu *gpu = region->slot->gpu;
@@ -283,7 +282,12 @@ static bool region_revoke(p2prma_region *region)
 	if (!(load_relaxed(&region->slot->flags) & SLOT_LENT))
 		return true;
 	uint64_t recall = slots_recall(&owner->slots);
-	sessions_wake_borrowers(owner);
+	struct hazard *hazard;
+	pthread_mutex_lock(&owner->lock);
+	LIST_FOREACH(hazard, &owner->slots.hazards, in_slots)
+		if (load_relaxed(&hazard->slot->recalls_seen))
+			sender_prompt(&owner->inbox, hazard->sender);
+	pthread_mutex_unlock(&owner->lock);
 	return await_peers(owner, slots_loans_out, recall);
 }
 
@@ -359,7 +363,7 @@ int p2prma_signal_wait(p2prma_region *region, uint64_t at_least, int timeout_ms)
 	if (status)
 		return status;
 	struct threshold threshold = {&region->slot->signal, at_least};
-	if (loop_wait(&region->owner->host->loop, &region->slot->waitpoint, signal_reached, &threshold, timeout_ms))
+	if (loop_wait(&region->owner->host->loop, &region->slot->event, signal_reached, &threshold, timeout_ms))
 		return 0;
 	return fail(ETIMEDOUT, "the signal is at %" PRIu64 ", short of %" PRIu64 ", after %d ms",
 		    p2prma_signal_read(region), at_least, timeout_ms);

@@ -24,7 +24,7 @@ struct caller {
 
 struct listener {
 	struct path path;
-	struct source source; /* Of the sockets and of the callers. */
+	struct source *source; /* Of the sockets and of the callers. */
 	int (*admit)(struct path *path, int fd);
 	pthread_mutex_t lock; /* For the sockets. */
 	int *sockets;
@@ -107,7 +107,7 @@ static int hear(struct listener *listener, struct caller *caller)
 			return -ECONNRESET;
 		/* If this fails, the caller is still heard twice a second. */
 		if (!caller->watched)
-			caller->watched = !loop_watch(&host->loop, caller->fd, EPOLLIN | EPOLLET, &listener->source);
+			caller->watched = !loop_watch(&host->loop, caller->fd, EPOLLIN | EPOLLET, listener->source);
 		return -EAGAIN;
 	}
 	if (caller->watched)
@@ -147,9 +147,9 @@ static int accept_one(struct listener *listener)
 	return fd;
 }
 
-static bool listener_step(struct source *source, bool)
+static bool listener_step(void *object, bool)
 {
-	struct listener *listener = container_of(source, struct listener, source);
+	struct listener *listener = object;
 	struct host *host = listener->path.host;
 	listener->starved = false;
 	for (unsigned i = 0; i < listener->caller_count;)
@@ -171,29 +171,31 @@ static bool listener_step(struct source *source, bool)
 	/* Whoever a shortage leaves in the backlog would wake this thread without end. */
 	pthread_mutex_lock(&listener->lock);
 	for (size_t i = 0; i < listener->socket_count && !listener->starved; i++)
-		loop_rewatch(&host->loop, listener->sockets[i], WATCHED, source);
+		loop_rewatch(&host->loop, listener->sockets[i], WATCHED, listener->source);
 	pthread_mutex_unlock(&listener->lock);
 	return false;
 }
 
-static void listener_tend(struct source *source, uint64_t)
+static void listener_maintain(void *object, uint64_t)
 {
-	struct listener *listener = container_of(source, struct listener, source);
+	struct listener *listener = object;
 	if (listener->starved || listener->caller_count)
-		listener_step(source, true);
+		listener_step(listener, true);
 }
 
 struct path *listener_open(struct host *host, const struct path_ops *ops, int (*admit)(struct path *path, int fd))
 {
-	static const struct source_handlers handlers = {.step = listener_step, .tend = listener_tend};
+	static const struct source_handlers handlers = {.step = listener_step, .maintain = listener_maintain};
 	struct listener *listener = calloc(1, sizeof(*listener));
 	if (!listener)
 		return nullptr;
 	listener->path = (struct path){.ops = ops, .host = host};
 	listener->admit = admit;
 	pthread_mutex_init(&listener->lock, nullptr);
-	loop_add(&host->loop, &listener->source, &handlers);
-	return &listener->path;
+	if ((listener->source = loop_add(&host->loop, &handlers, listener)))
+		return &listener->path;
+	free(listener);
+	return nullptr;
 }
 
 int listener_add(struct path *path, int fd, const struct sockaddr *name, socklen_t size)
@@ -204,7 +206,7 @@ int listener_add(struct path *path, int fd, const struct sockaddr *name, socklen
 	listener->sockets = grown ?: listener->sockets;
 	int status = !grown || bind(fd, name, size) || listen(fd, SOMAXCONN)
 			     ? system_fault("listen")
-			     : loop_watch(&path->host->loop, fd, WATCHED, &listener->source);
+			     : loop_watch(&path->host->loop, fd, WATCHED, listener->source);
 	if (grown && !status)
 		grown[listener->socket_count++] = fd;
 	else
@@ -234,7 +236,7 @@ void listener_close(struct path *path)
 	while (listener->caller_count)
 		drop(listener, listener->callers);
 	listener_remove(path, nullptr, nullptr);
-	loop_remove(&path->host->loop, &listener->source);
+	loop_remove(&path->host->loop, listener->source);
 	free(listener->sockets);
 	free(listener);
 }

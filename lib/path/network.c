@@ -72,16 +72,14 @@ static int survey(struct host *host)
 static void catch_up(struct host *host, bool repeat)
 {
 	struct network *network = &host->network;
-	int cancel_state;
+	defer_cancellation();
 	bool changed = false;
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	pthread_mutex_lock(&network->survey_lock);
 	while (network->netlink_fd >= 0 && (recv(network->netlink_fd, &(char){0}, 1, 0) >= 0 || errno == ENOBUFS))
 		changed = true;
 	if (changed || (repeat && network->survey_due))
 		network->survey_due = above_stdio(survey(host)) || changed;
 	pthread_mutex_unlock(&network->survey_lock);
-	pthread_setcancelstate(cancel_state, nullptr);
 }
 
 /* An occasional export can afford to look for a change that the service thread has yet to see. */
@@ -92,15 +90,15 @@ void network_count_export(struct host *host)
 		catch_up(host, true);
 }
 
-static bool network_step(struct source *source, bool)
+static bool network_step(void *host, bool)
 {
-	catch_up(container_of(source, struct host, network.source), false);
+	catch_up(host, false);
 	return false;
 }
 
-static void network_tend(struct source *source, uint64_t)
+static void network_maintain(void *object, uint64_t)
 {
-	struct host *host = container_of(source, struct host, network.source);
+	struct host *host = object;
 	store_relaxed(&host->network.exporting_steadily, atomic_exchange(&host->network.exports, 0) >= STEADY_EXPORTS);
 	if (load_relaxed(&host->network.survey_due))
 		catch_up(host, true);
@@ -137,22 +135,19 @@ int network_open(struct host *host)
 
 int network_start(struct host *host)
 {
-	static const struct source_handlers handlers = {.step = network_step, .tend = network_tend};
+	static const struct source_handlers handlers = {.step = network_step, .maintain = network_maintain};
 	struct network *network = &host->network;
 	int status = publish(host);
 	if (status || network->netlink_fd < 0)
 		return status;
-	loop_add(&host->loop, &network->source, &handlers);
-	return loop_watch(&host->loop, network->netlink_fd, EPOLLIN | EPOLLET, &network->source);
+	network->source = loop_add(&host->loop, &handlers, host);
+	return network->source ? loop_watch(&host->loop, network->netlink_fd, EPOLLIN | EPOLLET, network->source)
+			       : -ENOMEM;
 }
 
 void network_close(struct host *host)
 {
 	struct network *network = &host->network;
-	if (network->source.handlers) {
-		loop_unwatch(&host->loop, network->netlink_fd);
-		loop_remove(&host->loop, &network->source);
-	}
 	descriptor_close(network->netlink_fd);
 	for (struct edition *edition = load_relaxed(&network->newest), *older; edition; edition = older) {
 		older = edition->older;

@@ -2,21 +2,22 @@
 #include "path/path.h"
 
 /* Below these, a copy is cheaper than a system call of its own. */
-#define SEND_DIRECT_MIN (24 * KIB)
-#define RECEIVE_DIRECT_MIN (8 * KIB)
-#define LENT_DIRECT_MIN (8 * KIB) /* It shares its system call. */
+constexpr size_t SEND_DIRECT_MIN = 24 * KIB;
+constexpr size_t RECEIVE_DIRECT_MIN = 8 * KIB;
+constexpr size_t LENT_DIRECT_MIN = 8 * KIB; /* It shares its system call. */
 
 size_t channel_write(struct channel *channel, const char *bytes, size_t length, bool lent)
 {
 	if (bytes && length >= (lent ? LENT_DIRECT_MIN : SEND_DIRECT_MIN) && channel->ops->send_direct)
 		return channel->ops->send_direct(channel, bytes, length, lent);
-	length = MIN(length, channel->chunk);
+	length = MIN(length, piece_limit(channel->chunk, P2PRMA_PUT));
 	if (!channel_reserve(channel, length))
 		return 0;
 	if (bytes)
-		channel_append_rows(channel, bytes, 0, length, 1);
+		channel_pack(channel, channel->out, bytes, 0, length, 1);
 	else
-		channel->out = (char *)memset(channel->out, 0, length) + length;
+		memset(channel->out, 0, length);
+	channel->out += length;
 	return length;
 }
 

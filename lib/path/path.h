@@ -8,8 +8,8 @@
 
 #include "base/counters.h"
 #include "base/interfaces.h"
-#include "base/loop.h"
 #include "base/wire.h"
+#include "progress/loop.h"
 
 #include <sys/types.h>
 
@@ -32,7 +32,7 @@ struct network {
 	pthread_mutex_t survey_lock; /* For the rest, and for replacing `newest` and `addresses`. */
 	atomic_bool survey_due;
 	int netlink_fd;
-	struct source source;
+	struct source *source;
 };
 
 /* What a context gives its paths. */
@@ -46,10 +46,8 @@ struct host {
 	struct path *pinning;			/* The one that has pins, if any. */
 	int store_fd;				/* -1 if peers may not map it. */
 	bool inherited;				/* This is a forked child, in which the context is inert. */
-	/* Takes an origin's new channel, and sets its source and counters. Called under the loop's lock. */
+	/* Takes over an origin's new channel, even if it fails, and has it accepted. */
 	int (*adopt)(struct host *host, struct channel *channel);
-	/* Gives up a channel that `adopt` took. */
-	void (*disown)(struct channel *channel);
 };
 
 /* The start of most public calls. `host` is not looked at unless `arguments_given`. */
@@ -69,7 +67,7 @@ struct path {
 	const struct path_ops *ops;
 	struct host *host;
 	unsigned port;
-	bool warned_of_shortage; /* Under the loop's lock. */
+	bool warned_of_shortage; /* The service thread's. */
 };
 
 /* Logs why a peer that called was not accepted, which is last_cause(). The first shortage is a warning. */
@@ -89,7 +87,7 @@ struct grant {
 	uint32_t hazard;
 };
 
-/* The connection between one queue and one owner. The queue's lock guards one end, and the loop's the other. */
+/* The connection between one queue and one owner. At each end, its source's lock guards it. */
 struct channel {
 	char *out, *out_end;	 /* Room to write in, from `reserve`. */
 	const char *in, *in_end; /* Bytes to read, from `receive`. A peer may be able to change them. */
@@ -99,6 +97,7 @@ struct channel {
 	struct counters *counters;
 	size_t chunk;	   /* The most that may be reserved at once. */
 	unsigned borrowed; /* Lent payloads that it has yet to read. */
+	bool more_input;   /* `receive` has more at hand than it has shown. */
 	bool past_caches;  /* Large payloads in the reserved room had better be written straight to memory. */
 	bool reached;	   /* While connecting: the host has answered, if not yet the owner. */
 	bool broken;	   /* Nothing more will be sent. `receive` says why, after the last bytes. */
@@ -120,7 +119,7 @@ struct target {
 	uint32_t slot, rkey;
 };
 
-#define PAST_CACHES_MIN (4 * KIB)
+constexpr size_t PAST_CACHES_MIN = 2 * KIB;
 
 enum { ARM_INPUT = 1, ARM_ROOM = 2 };
 
@@ -141,6 +140,8 @@ struct path_ops {
 	/* Goes on with that: 0 when connected, -EAGAIN or a fault, which is -EBUSY if the owner asks to be called
 	 * later. */
 	int (*establish)(struct channel *channel);
+	/* At the owner, once the channel has its source: lets the origin know. */
+	int (*accept)(struct channel *channel);
 	void (*disconnect)(struct channel *channel);
 
 	/* Makes room for `need` contiguous bytes, perhaps by sending. False: not now. */
@@ -156,7 +157,7 @@ struct path_ops {
 	/* Asks for an event at the source, or with 0 for none. Look for work once more afterwards. */
 	void (*arm)(struct channel *channel, unsigned interest);
 	/* Gives back idle buffers and checks on a silent host. `waiting`: an answer is due. */
-	void (*tend)(struct channel *channel, uint64_t now, bool waiting);
+	void (*maintain)(struct channel *channel, uint64_t now, bool waiting);
 	/* Optional, after the last send: whether all that was sent would survive a disconnect. */
 	bool (*drained)(struct channel *channel);
 	/* Optional, while channels drain and the loop has stopped: does what they need of the path itself. */
@@ -190,16 +191,25 @@ static inline size_t channel_input(const struct channel *channel)
 	return (size_t)(channel->in_end - channel->in);
 }
 
+static inline bool channel_has_input(const struct channel *channel)
+{
+	return channel->in != channel->in_end || channel->more_input;
+}
+
+static inline int channel_gather(struct channel *channel, size_t need)
+{
+	return likely(channel_input(channel) >= need) ? 0 : channel->ops->receive(channel, need);
+}
+
+/* On shm the reader has had the lines ahead, and stores would wait for them one by one. */
+static inline void channel_prefetch(const struct channel *channel)
+{
+	prefetch_for_write((const void *)((uintptr_t)channel->out + KIB));
+}
+
 static inline bool channel_reserve(struct channel *channel, size_t need)
 {
 	return likely(channel_room(channel) >= need) || channel->ops->reserve(channel, need);
-}
-
-/* Into reserved room. */
-static always_inline_ void channel_append(struct channel *channel, const void *bytes, size_t length)
-{
-	memcpy(channel->out, bytes, length);
-	channel->out += length;
 }
 
 /* Packs rows into reserved room, at `to`. */
@@ -210,13 +220,6 @@ static always_inline_ void channel_pack(const struct channel *channel, char *to,
 		pack_past_caches(to, from, stride, width, rows);
 	else
 		copy_rows(to, width, from, stride, width, rows);
-}
-
-static inline void channel_append_rows(struct channel *channel, const char *from, size_t stride, size_t width,
-				       size_t rows)
-{
-	channel_pack(channel, channel->out, from, stride, width, rows);
-	channel->out += width * rows;
 }
 
 /*

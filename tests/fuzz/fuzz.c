@@ -10,7 +10,7 @@ p2prma_context *quiet_context(void)
 {
 	p2prma_context *context;
 	require(!p2prma_context_open("paths=shm log=off", &context));
-	loop_stop(&context->host.loop);
+	service_stop(&context->service);
 	return context;
 }
 
@@ -98,6 +98,7 @@ static void memory_disconnect(struct channel *channel)
 const struct path_ops memory_ops = {
 	.id = PATH_TCP,
 	.establish = memory_establish,
+	.accept = memory_establish,
 	.disconnect = memory_disconnect,
 	.reserve = memory_reserve,
 	.send = memory_send,

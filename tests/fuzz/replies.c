@@ -127,9 +127,10 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsi
 	static const size_t values[] = {0, 1, 2, 7, 8, 9, 24, 25, 40, 41, 1216, 1400, 2400, 2801};
 	if (!size || draw(&seed, 3))
 		return LLVMFuzzerMutate(data, size, max_size);
-	enum reply_kind kind = draw(&seed, 4);
-	size_t value = values[draw(&seed, array_length(values))], payload = kind == REPLY_DATA ? value : 0;
-	uint64_t reply = reply_word(kind, value, draw(&seed, 16));
+	enum reply_kind kind = draw(&seed, REPLY_CREDIT + 1);
+	size_t value = values[draw(&seed, array_length(values))],
+	       payload = kind == REPLY_DATA || kind == REPLY_STREAM ? value : 0;
+	uint64_t reply = reply_word(kind, value, FIRST_REQUEST + draw(&seed, 16));
 	size = draw(&seed, 4) ? size : 1;
 	for (unsigned copies = 1 + draw(&seed, 2); copies; copies--) {
 		size = append(data, size, max_size, &reply, sizeof(reply));

@@ -5,6 +5,7 @@
  * whatever is in the memory that may not be read.
  */
 #include "fuzz.h"
+#include "owner/session.h"
 
 #include <sys/mman.h>
 
@@ -51,15 +52,17 @@ static uint64_t serve(const uint8_t *data, size_t size, char secret)
 	p2prma_notice notice;
 	for (unsigned i = 0; i < EMPTY; i++) {
 		memset(memories[i], i < WRITE_ONLY ? 1 : secret, LENGTH);
-		/* A region's first write takes another way, which cuts the replies differently. */
-		slots_find(&context->owner.slots, i)->flags &= ~SLOT_WRITABLE;
+		slots_at(&context->owner.slots, i)->flags &= ~SLOT_WRITABLE;
 	}
 	memory_channel_open(&memory, &context->host, data, size);
 	require(!session_open(&context->owner, &memory.channel));
-	struct session *session = container_of(memory.channel.source, struct session, source);
+	struct source *source = memory.channel.source;
+	struct session *session = source->object;
+	source_lock(source);
 	while (session_serve(session) >= 0)
-		require(session->letters <= P2PRMA_INBOX_DEPTH);
-	session_disown(&memory.channel);
+		require(session->sender->delivered - session->sender->taken <= P2PRMA_INBOX_DEPTH);
+	session_end(session);
+	source_unlock(source);
 	while (p2prma_notice_receive(context, &notice, 1, 0))
 		require(notice.length && notice.length <= P2PRMA_NOTICE_MAX);
 	require(is_filled(memories[READ_ONLY], 1) && is_filled(memories[NO_RIGHTS], secret));
@@ -74,49 +77,35 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	return 0;
 }
 
-/* Aims at a region, and adds a short request near its start or end. */
-static size_t add_short(uint8_t *data, size_t size, size_t max_size, unsigned seed)
-{
-	size_t width = 1 + draw(&seed, draw(&seed, 2) ? 8 : draw(&seed, 8) ? P2PRMA_COPY_MAX : SHORT_WIDTH_MAX);
-	size_t offset = draw(&seed, 2) ? 0 : LENGTH - width + draw(&seed, 2);
-	unsigned action = ACTION_SHORT_PUT + (unsigned)draw(&seed, 4);
-	uint64_t words[] = {ACTION_AIM | (uint64_t)draw(&seed, REGIONS + 1) << 32, KEY,
-			    short_request(action, offset, width)};
-	size_t end = AIM_SIZE + short_size(action, width);
-	if (end > max_size - size)
-		return size;
-	memset(data + size, 1, end);
-	append(data, size, max_size, words, sizeof(words));
-	return size + end;
-}
-
 /* Adds a request that is at or near the edge of what is allowed. */
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed)
 {
 	static const size_t widths[] = {0, 1, 4, 8, 24, 600, LENGTH};
 	if (!size || draw(&seed, 3))
 		return LLVMFuzzerMutate(data, size, max_size);
-	if (!draw(&seed, 4))
-		return add_short(data, draw(&seed, 2) ? 1 : size, max_size, seed);
 	struct request request = {
-		.action = (uint8_t)(P2PRMA_PUT + draw(&seed, draw(&seed, 2) ? P2PRMA_XOR : 2)),
-		.type = (uint8_t)draw(&seed, P2PRMA_F64 + 1),
-		.flags = (uint8_t)draw(&seed, REQUEST_FLAGS + 1),
-		.slot = draw(&seed, 2) ? OPEN : draw(&seed, REGIONS + 1),
-		.key = KEY,
-		.width = widths[draw(&seed, array_length(widths))],
+		.action = (uint8_t)(P2PRMA_PUT + draw(&seed, draw(&seed, 2) ? P2PRMA_XOR - P2PRMA_PUT + 1 : 2)),
+		.width = (uint32_t)widths[draw(&seed, array_length(widths))],
 	};
-	request.flags &= draw(&seed, REQUEST_FLAGS + 1); /* Fewer flags are likelier to fit together. */
+	/* Few flags are likelier to fit together, and none at all take the executor's shortest way. */
+	if (draw(&seed, 4)) {
+		request.flags = (uint8_t)((draw(&seed, 256) & draw(&seed, 256)) | REQUEST_REGION);
+		request.type_and_notice = (uint16_t)draw(&seed, P2PRMA_F64 + 1);
+		if (!draw(&seed, 4))
+			request.type_and_notice |= (draw(&seed, 2) ? 1 : P2PRMA_NOTICE_MAX + draw(&seed, 2)) << 3;
+	}
+	struct request_region region = {KEY, draw(&seed, 2) ? OPEN : draw(&seed, REGIONS + 1)};
 	struct request_rows shape = {request.flags & REQUEST_ROWS ? 1 + draw(&seed, 3) : 1, request.width + 8};
 	request.offset = draw(&seed, 2) ? 0 : LENGTH - shape.rows * shape.stride + 8 + draw(&seed, 2);
-	size_t end = sizeof(request) + request_extras_size(&request) +
-		     action_operands(request.action) * request.width * shape.rows;
+	size_t end = request_head_size(request) + action_operands(request.action) * request.width * shape.rows;
 	size = draw(&seed, 2) ? 1 : size;
 	if (end > max_size - size)
 		return size;
 	memset(data + size, 1, end);
-	size_t rows_at = append(data, size, max_size, &request, sizeof(request));
+	size_t at = append(data, size, max_size, &request, sizeof(request));
+	if (request.flags & REQUEST_REGION)
+		at = append(data, at, max_size, &region, sizeof(region));
 	if (request.flags & REQUEST_ROWS)
-		append(data, rows_at, max_size, &shape, sizeof(shape));
+		append(data, at, max_size, &shape, sizeof(shape));
 	return size + end;
 }

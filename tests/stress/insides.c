@@ -8,7 +8,10 @@
 
 unsigned polled_connections(p2prma_context *context)
 {
-	return atomic_load(&context->host.loop.hot_count);
+	unsigned count = 0;
+
+	for_each_hot(source, &context->host.loop) count++;
+	return count;
 }
 
 int rings_send(int rings_fd, const void *bytes, size_t length)
@@ -17,14 +20,9 @@ int rings_send(int rings_fd, const void *bytes, size_t length)
 
 	if (!rings)
 		return -1;
-	struct cell *cells = rings->directions[0].cells, *cell = cells;
-	while (cell->number)
-		cell++;
-	size_t start = (cell - cells) * SHM_BULK_SIZE / 2;
-	cell->length = length;
-	cell->bulk_end = start + length;
-	memcpy(length > sizeof(cell->bytes) ? rings->bulk[0] + start : cell->bytes, bytes, length);
-	cell->number = cell - cells + 1;
+	_Atomic uint64_t *tail = &rings->directions[0].tail;
+	memcpy(rings->bytes[0] + *tail, bytes, length);
+	*tail += length;
 	return munmap(rings, sizeof(*rings));
 }
 
@@ -35,12 +33,9 @@ int rings_scribble(int rings_fd, const void *bytes, size_t length)
 	if (!rings)
 		return -1;
 	memcpy(rings->directions, bytes, MIN(length, sizeof(rings->directions)));
-	/* In sequence and of any scale, so that the owner believes as much as it can. */
-	for (unsigned i = 0; i < SHM_CELLS; i++) {
-		struct cell *cell = &rings->directions[0].cells[i];
-
-		cell->length >>= cell->number % 32;
-		cell->number = i + 1;
-	}
+	/* Of any scale, so that the owner believes as much as it can. */
+	struct direction *inbound = &rings->directions[0];
+	inbound->tail >>= 40 + inbound->freed % 16;
+	inbound->lap_end >>= 40 + inbound->freed / 16 % 16;
 	return munmap(rings, sizeof(*rings));
 }

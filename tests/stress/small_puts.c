@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* Posts windows of small puts on verbs, with a Callgrind profile for each, and prints how many are in one. */
-#define P2PRMA_NO_INLINE
 #include <p2prma.h>
 #include <pthread.h>
 #include <sched.h>

@@ -286,8 +286,9 @@ Standalone(strangers, noise_after_a_true_hello_ends_that_connection_alone)
 	scene_close(&scene, count);
 }
 
-struct message {
+struct [[gnu::packed]] message {
 	struct request request;
+	struct request_region region;
 	char data[64];
 };
 
@@ -296,12 +297,11 @@ static struct message put_of_ones(const struct target *target, size_t offset, bo
 	struct handle fields;
 
 	check_ok(handle_decode(&target->handle, &fields));
-	struct message message = {.request = {.action = P2PRMA_PUT,
-					      .flags = streamed ? REQUEST_STREAM : 0,
-					      .slot = fields.slot,
-					      .key = fields.key,
-					      .offset = offset,
-					      .width = sizeof(message.data)}};
+	struct message message = {
+		.request = {P2PRMA_PUT, REQUEST_REGION | (streamed ? REQUEST_STREAM : 0), .width = sizeof(message.data),
+			    offset},
+		.region = {fields.key, fields.slot},
+	};
 	memset(message.data, 1, sizeof(message.data));
 	return message;
 }
@@ -332,5 +332,7 @@ Standalone(strangers, half_a_request_holds_up_nobody)
 		hang_up(insiders[i]);
 	}
 	target_expect(doomed, 0, contents, LENGTH);
+	/* A context keeps the lock of each connection that it has had at one time, for the next. */
+	scene.before.heap += COUNT_OF(insiders) * 192;
 	scene_close(&scene, COUNT_OF(insiders) + 1);
 }

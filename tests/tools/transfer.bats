@@ -192,6 +192,22 @@ start_stalled_get() {
 	umount out
 }
 
+@test "a file that shrinks while it is exposed fails the transfer, and ends the owner with the cause or not at all" {
+	faults=0
+	for verb in get put; do
+		seq 1000 >target
+		expose --writable target 2>errors
+		: >target
+		expect 1 "" p2prma "$verb" --length 8 handle <<<12345678
+		ending=0
+		stop_owner TERM || ending=$?
+		# Where the kernel made the copy, it failed with no signal.
+		[[ $ending == 0 || ($ending == 1 && $(<errors) == *"target any longer: it was truncated"*) ]]
+		faults=$((faults + ending))
+	done
+	[[ $faults != 0 || $P2PRMA_PATHS == shm ]]
+}
+
 @test "a get whose owner dies leaves nothing" {
 	start_stalled_get
 	kill -KILL "$owner"

@@ -115,11 +115,14 @@ static int send_memory(struct shm_channel *shm)
 	return status;
 }
 
-static int send_welcome(struct shm_channel *shm)
+static int shm_accept(struct channel *channel)
 {
+	struct shm_channel *shm = shm_of(channel);
 	const struct grant *grant = &shm->channel.grant;
 	struct welcome welcome = {grant->given ? grant->hazard : UINT64_MAX, pid_namespace()};
-	return send(shm->fd, &welcome, sizeof(welcome), MSG_NOSIGNAL) < 0 ? system_fault("welcome a peer") : 0;
+	return watch(shm)
+		       ?: send(shm->fd, &welcome, sizeof(welcome), MSG_NOSIGNAL) < 0 ? system_fault("welcome a peer")
+										     : 0;
 }
 
 static int shm_admit(struct path *path, int fd)
@@ -134,11 +137,9 @@ static int shm_admit(struct path *path, int fd)
 		shm_disconnect(&shm->channel);
 		return status;
 	}
-	if (status || (status = host->adopt(host, &shm->channel)))
+	if (status)
 		shm_disconnect(&shm->channel);
-	else if ((status = watch(shm) ?: send_welcome(shm)))
-		host->disown(&shm->channel);
-	if (status) /* NOLINT(clang-analyzer-unix.Malloc): the session has the channel, or has freed it. */
+	if (status || (status = host->adopt(host, &shm->channel)))
 		path_report_refusal(path, status);
 	return 0;
 }
@@ -253,10 +254,11 @@ const struct path_ops shm_ops = {
 	.describe = shm_describe,
 	.connect = shm_connect,
 	.establish = shm_establish,
+	.accept = shm_accept,
 	.disconnect = shm_disconnect,
 	.reserve = shm_reserve,
 	.send = shm_send,
 	.receive = shm_receive,
 	.arm = shm_arm,
-	.tend = shm_tend,
+	.maintain = shm_maintain,
 };

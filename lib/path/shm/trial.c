@@ -3,9 +3,9 @@
 
 #include "path/shm/shm.h"
 
-#define PAUSE_MAX (100 * MICROSECOND)
-#define TRIAL_LAPS 4U /* Of the bulk ring. A way that keeps winning is kept for longer each time. */
-#define CHOSEN_LAPS_MAX 256U
+constexpr size_t PAUSE_MAX = 100 * MICROSECOND;
+constexpr size_t TRIAL_LAPS = 4U; /* Of the ring. A way that keeps winning is kept for longer each time. */
+constexpr size_t CHOSEN_LAPS_MAX = 256U;
 
 /* The lap after a change of way is not timed. */
 enum { TIME_CHOSEN, SETTLE_OTHER, TIME_OTHER, TRIAL_PHASES };
@@ -17,7 +17,7 @@ void trial_note(struct trial *trial, size_t length)
 	trial->bytes += length;
 	trial->last_end = now;
 	unsigned phase = trial->phase, laps = phase == TIME_CHOSEN ? MAX(trial->chosen_laps, TRIAL_LAPS) : TRIAL_LAPS;
-	if (trial->bytes < (phase == SETTLE_OTHER ? 1 : laps) * SHM_BULK_SIZE)
+	if (trial->bytes < (phase == SETTLE_OTHER ? 1 : laps) * SHM_RING_SIZE)
 		return;
 	uint64_t cost = 1000 * trial->nanoseconds / trial->bytes;
 	trial->nanoseconds = trial->bytes = 0;

@@ -110,19 +110,18 @@ static int tcp_establish(struct channel *channel)
 	return magic == WELCOME_MAGIC ? 0 : fault(ECONNRESET, "something else listens on its port");
 }
 
+static int tcp_accept(struct channel *channel)
+{
+	channel->out = mempcpy(channel->out, &WELCOME_MAGIC, sizeof(WELCOME_MAGIC));
+	tcp_send(channel);
+	return loop_watch(&channel->host->loop, tcp_of(channel)->fd, EPOLLONESHOT, channel->source);
+}
+
 static int tcp_admit(struct path *path, int fd)
 {
 	struct tcp_channel *tcp = channel_open(path->host, fd);
-	if (!tcp)
-		return 0;
-	if (path->host->adopt(path->host, &tcp->channel)) {
-		tcp_disconnect(&tcp->channel);
-	} else if (loop_watch(&path->host->loop, fd, EPOLLONESHOT, tcp->channel.source)) {
-		path->host->disown(&tcp->channel);
-	} else {
-		channel_append(&tcp->channel, &(uint32_t){WELCOME_MAGIC}, sizeof(uint32_t));
-		tcp_send(&tcp->channel);
-	}
+	if (tcp)
+		path->host->adopt(path->host, &tcp->channel);
 	return 0;
 }
 
@@ -205,6 +204,7 @@ const struct path_ops tcp_ops = {
 	.readdress = tcp_readdress,
 	.connect = tcp_connect,
 	.establish = tcp_establish,
+	.accept = tcp_accept,
 	.disconnect = tcp_disconnect,
 	.reserve = tcp_reserve,
 	.send = tcp_send,
@@ -212,6 +212,6 @@ const struct path_ops tcp_ops = {
 	.send_direct = tcp_send_direct,
 	.receive_direct = tcp_receive_direct,
 	.arm = tcp_arm,
-	.tend = tcp_tend,
+	.maintain = tcp_maintain,
 	.drained = tcp_drained,
 };

@@ -8,13 +8,13 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 
-#define CALL_MAX (2 * MIB) /* A longer system call would keep a lock for more than a time slice. */
-#define BORROWED_MAX (256 * KIB)
-#define READ_AHEAD_MIN 512
-#define LONE_MESSAGE_MAX (8 * KIB)
-#define UNWATCHED_AFTER 1024
-#define QUIET_BYTES_MIN (768 * KIB)
-#define QUIET_TIME (25 * MICROSECOND)
+constexpr size_t CALL_MAX = 2 * MIB; /* A longer system call would keep a lock for more than a time slice. */
+constexpr size_t BORROWED_MAX = 256 * KIB;
+constexpr size_t READ_AHEAD_MIN = 512;
+constexpr size_t LONE_MESSAGE_MAX = 8 * KIB;
+constexpr size_t UNWATCHED_AFTER = 1024;
+constexpr size_t QUIET_BYTES_MIN = 768 * KIB;
+constexpr size_t QUIET_TIME = 25 * MICROSECOND;
 
 static void hang_up(struct tcp_channel *tcp)
 {
@@ -53,6 +53,7 @@ static void fill_gaps(struct tcp_channel *tcp)
  */
 static size_t transmit(struct tcp_channel *tcp, const char *extra, size_t length, int more)
 {
+	defer_cancellation();
 	struct channel *channel = &tcp->channel;
 	size_t buffered = (size_t)(channel->out - tcp->unsent);
 	struct iovec parts[2 * GAPS_MAX + 2];
@@ -80,14 +81,14 @@ bool tcp_send(struct channel *channel)
 {
 	struct tcp_channel *tcp = tcp_of(channel);
 	if (channel->out != tcp->unsent)
-		transmit(tcp, NULL, 0, 0);
+		transmit(tcp, nullptr, 0, 0);
 	return channel->out == tcp->unsent;
 }
 
 bool tcp_reserve(struct channel *channel, size_t need)
 {
 	(void)need;
-	transmit(tcp_of(channel), NULL, 0, MSG_MORE);
+	transmit(tcp_of(channel), nullptr, 0, MSG_MORE);
 	return channel->out == tcp_of(channel)->unsent;
 }
 
@@ -98,7 +99,7 @@ size_t tcp_send_direct(struct channel *channel, const char *bytes, size_t length
 	size_t gap_bytes = (size_t)(channel->out_end - tcp->out_buffer) - TCP_OUT_SIZE;
 	if (!lent || tcp->congested || length > BORROWED_MAX || channel->borrowed == GAPS_MAX ||
 	    gap_bytes + length > GAP_BYTES_MAX)
-		return transmit(tcp, bytes, MIN(length, CALL_MAX), MSG_MORE);
+		return transmit(tcp, bytes, MIN(length, CALL_MAX), 0);
 	tcp->gaps[channel->borrowed++] = (struct gap){channel->out, bytes, length};
 	channel->out += length;
 	channel->out_end += length;
@@ -116,8 +117,10 @@ static int receive_fault(struct tcp_channel *tcp, ssize_t result)
  * at until it has been acted on. */
 void tcp_consume_peeked(struct tcp_channel *tcp)
 {
-	if (tcp->peeked)
-		recv(tcp->fd, tcp->in_buffer, tcp->peeked, MSG_TRUNC);
+	if (!tcp->peeked)
+		return;
+	defer_cancellation();
+	recv(tcp->fd, tcp->in_buffer, tcp->peeked, MSG_TRUNC);
 	tcp->peeked = 0;
 }
 
@@ -127,6 +130,7 @@ int tcp_receive(struct channel *channel, size_t need)
 	size_t kept = channel_input(channel);
 	if (kept >= need)
 		return 0;
+	defer_cancellation();
 	tcp_consume_peeked(tcp);
 	/* Even a disarmed entry makes each delivery take epoll's lock. */
 	if (tcp->looks < UNWATCHED_AFTER && load_relaxed(&channel->source->hot) && ++tcp->looks == UNWATCHED_AFTER)
@@ -154,6 +158,7 @@ ssize_t tcp_receive_direct(struct channel *channel, char *bytes, size_t length)
 	struct tcp_channel *tcp = tcp_of(channel);
 	if (tcp->quiet_until && clock_now() < tcp->quiet_until)
 		return -EAGAIN;
+	defer_cancellation();
 	tcp_consume_peeked(tcp);
 	tcp->streaming = true;
 	tcp->read_ahead = READ_AHEAD_MIN;
@@ -198,9 +203,8 @@ static bool host_is_silent(struct tcp_channel *tcp)
 	       info.tcpi_last_ack_recv / 1000 >= tcp->channel.host->options.timeout;
 }
 
-void tcp_tend(struct channel *channel, uint64_t now, bool waiting)
+void tcp_maintain(struct channel *channel, uint64_t, bool waiting)
 {
-	(void)now;
 	struct tcp_channel *tcp = tcp_of(channel);
 	if (tcp->used || tcp->unacknowledged)
 		ioctl(tcp->fd, SIOCOUTQ, &tcp->unacknowledged);

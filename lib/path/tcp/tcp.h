@@ -4,11 +4,11 @@
 
 #include "path/path.h"
 
-#define TCP_IN_SIZE (64 * KIB)
-#define TCP_OUT_SIZE (260 * KIB) /* Eight of the largest records. */
-#define GAPS_MAX 16
-#define GAP_BYTES_MAX MIB
-#define TCP_MAPPING_SIZE (TCP_OUT_SIZE + GAP_BYTES_MAX + TCP_IN_SIZE)
+constexpr size_t TCP_IN_SIZE = 64 * KIB;
+constexpr size_t TCP_OUT_SIZE = 260 * KIB; /* Eight of the largest records. */
+constexpr size_t GAPS_MAX = 16;
+constexpr size_t GAP_BYTES_MAX = MIB;
+constexpr size_t TCP_MAPPING_SIZE = TCP_OUT_SIZE + GAP_BYTES_MAX + TCP_IN_SIZE;
 
 /* The place of a borrowed payload in the outgoing buffer. It is never touched unless the socket is full. */
 struct gap {
@@ -46,6 +46,6 @@ size_t tcp_send_direct(struct channel *channel, const char *bytes, size_t length
 int tcp_receive(struct channel *channel, size_t need);
 ssize_t tcp_receive_direct(struct channel *channel, char *bytes, size_t length);
 void tcp_arm(struct channel *channel, unsigned interest);
-void tcp_tend(struct channel *channel, uint64_t now, bool waiting);
+void tcp_maintain(struct channel *channel, uint64_t now, bool waiting);
 bool tcp_drained(struct channel *channel);
 void tcp_consume_peeked(struct tcp_channel *tcp);

@@ -78,6 +78,16 @@ void verbs_break(struct verbs_channel *verbs)
 	verbs->channel.broken = true;
 }
 
+/* A welcome asks the origin to call again later. */
+static void refuse_request(struct cm_event *request, bool welcome)
+{
+	if (!request)
+		return;
+	rdma_reject(request->id, &(struct offer){.hello.magic = welcome ? WELCOME_MAGIC : 0}, sizeof(struct offer));
+	rdma_destroy_id(request->id);
+	free(request);
+}
+
 void verbs_disconnect(struct channel *channel)
 {
 	struct verbs_channel *verbs = verbs_of(channel);
@@ -86,8 +96,12 @@ void verbs_disconnect(struct channel *channel)
 		rdma_destroy_id(verbs->id);
 	if (verbs->old_id)
 		rdma_destroy_id(verbs->old_id);
-	if (verbs->owner)
+	if (verbs->owner) {
+		pthread_mutex_lock(&verbs->path->lock);
 		LIST_REMOVE(verbs, in_accepted);
+		pthread_mutex_unlock(&verbs->path->lock);
+		refuse_request(verbs->request, false);
+	}
 	events_close(&channel->host->loop, verbs->events);
 	if (verbs->wakeups) {
 		loop_unwatch(&channel->host->loop, verbs->wakeups->fd);
@@ -131,8 +145,10 @@ static int channel_open(struct verbs_path *path, bool owner, struct verbs_channe
 		.chain = MIN(depth / 2, CHAIN_MAX),
 		.inline_max = path->path.host->options.verbs_inline,
 	};
+	pthread_mutex_lock(&path->lock);
 	if (owner)
 		LIST_INSERT_HEAD(&path->accepted, verbs, in_accepted);
+	pthread_mutex_unlock(&path->lock);
 	int status;
 	if ((verbs->events = events_open()) && (verbs->wakeups = ibv_create_comp_channel(path->device))) {
 		adopt_descriptor(verbs->wakeups->fd);
@@ -210,6 +226,7 @@ static int start_resolving(struct verbs_channel *verbs)
 
 void connection_resume(struct verbs_channel *verbs)
 {
+	defer_cancellation();
 	host_log(verbs->channel.host, LOG_DEBUG, "verbs: replacing a queue pair that met a released region");
 	verbs->state = RESUMING;
 	if (start_resolving(verbs))
@@ -259,8 +276,35 @@ static int take_event(struct verbs_channel *verbs, const struct cm_event *event)
 	}
 }
 
+/* Gives the channel the id of the listener's request, if there is one, and a new queue pair. */
+static int take_request(struct verbs_channel *verbs)
+{
+	pthread_mutex_lock(&verbs->path->lock);
+	struct cm_event *request = verbs->request;
+	verbs->request = nullptr;
+	pthread_mutex_unlock(&verbs->path->lock);
+	if (!request || verbs->channel.broken) {
+		refuse_request(request, false);
+		return 0;
+	}
+	if (verbs->id)
+		rdma_destroy_id(verbs->id);
+	verbs->id = request->id;
+	int status = rdma_migrate_id(verbs->id, verbs->events) ? system_fault("take over an RDMA connection")
+							       : take_offer(verbs, &request->offer) ?: queue_pair_open(verbs);
+	verbs->state = CONNECTED;
+	status = status ?: make_ready(verbs) ?: make_offer(verbs, MIN(request->reads_wanted, verbs->path->reads_in));
+	if (status)
+		rdma_reject(verbs->id, nullptr, 0);
+	free(request);
+	return status;
+}
+
 void connection_poll(struct verbs_channel *verbs)
 {
+	defer_cancellation();
+	if (verbs->owner && take_request(verbs))
+		verbs_break(verbs);
 	for (struct cm_event event; read_event(verbs->events, &event);)
 		if (event.id == verbs->id && !verbs->channel.broken && (verbs->failure = take_event(verbs, &event)))
 			verbs_break(verbs);
@@ -303,71 +347,55 @@ int verbs_establish(struct channel *channel)
 	return verbs->state == CONNECTED ? 0 : -EAGAIN;
 }
 
-/* Gives the channel the request's id, and a new queue pair. */
-static int accept_into(struct verbs_channel *verbs, const struct cm_event *event)
+int verbs_accept(struct channel *channel)
 {
-	if (verbs->id)
-		rdma_destroy_id(verbs->id);
-	verbs->id = event->id;
-	verbs->token = event->offer.token;
-	if (rdma_migrate_id(verbs->id, verbs->events))
-		return system_fault("take over an RDMA connection");
-	int status = take_offer(verbs, &event->offer) ?: queue_pair_open(verbs);
-	verbs->state = CONNECTED;
-	return status ?: make_ready(verbs) ?: make_offer(verbs, MIN(event->reads_wanted, verbs->path->reads_in));
+	return watch(verbs_of(channel)) ?: take_request(verbs_of(channel));
 }
 
-/* Finds or makes the channel for a request. */
-static int channel_for(struct verbs_path *path, const struct cm_event *event, struct verbs_channel **found)
+/* Leaves the request to its channel, which is under another lock. Takes it over only if it returns 0. */
+static int pass_on(struct verbs_path *path, struct cm_event *request)
 {
 	struct host *host = path->path.host;
 	struct verbs_channel *verbs;
-	struct address called = address_from_socket(rdma_get_local_addr(event->id));
+	struct address called = address_from_socket(rdma_get_local_addr(request->id));
 	struct subnet local;
-	if (!hello_matches(&event->offer.hello, &host->identity) || !network_nearest(host, &called, true, &local) ||
-	    !address_equals(&local.address, &called) || event->id->verbs->device != path->device->device)
+	if (!hello_matches(&request->offer.hello, &host->identity) || !network_nearest(host, &called, true, &local) ||
+	    !address_equals(&local.address, &called) || request->id->verbs->device != path->device->device)
 		return fault(EACCES, "it lacks this context's secret, or called another address");
-	if (event->offer.resuming) {
-		LIST_FOREACH(verbs, &path->accepted, in_accepted)
-			if (verbs->token == event->offer.token && !verbs->channel.broken)
-				break;
-		*found = verbs;
-		return verbs ? 0 : fault(ECONNRESET, "the connection that it would resume has ended");
+	if (!request->offer.resuming) {
+		int status = channel_open(path, true, &verbs);
+		if (status)
+			return status;
+		verbs->request = request;
+		verbs->token = request->offer.token;
+		if ((status = host->adopt(host, &verbs->channel)))
+			path_report_refusal(&path->path, status);
+		return 0;
 	}
-	int status = channel_open(path, true, &verbs);
-	if (status)
-		return status;
-	if ((status = host->adopt(host, &verbs->channel)))
-		verbs_disconnect(&verbs->channel);
-	else if ((status = watch(verbs)))
-		host->disown(&verbs->channel);
-	else
-		*found = verbs;
-	return status;
+	pthread_mutex_lock(&path->lock);
+	LIST_FOREACH(verbs, &path->accepted, in_accepted)
+		if (verbs->token == request->offer.token && !verbs->request)
+			break;
+	if (verbs) {
+		verbs->request = request;
+		store_relaxed(&verbs->channel.source->signalled, true);
+		loop_heat(&host->loop, verbs->channel.source, true);
+	}
+	pthread_mutex_unlock(&path->lock);
+	return verbs ? 0 : fault(ECONNRESET, "the connection that it would resume has ended");
 }
 
-bool verbs_listener_step(struct source *source, bool)
+void verbs_listen(struct verbs_path *path)
 {
-	struct verbs_path *path = container_of(source, struct verbs_path, source);
-	struct host *host = path->path.host;
-	struct cm_event event;
-	if (read_event(path->events, &event) && event.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
-		struct verbs_channel *verbs = nullptr;
-		int status = channel_for(path, &event, &verbs) ?: accept_into(verbs, &event);
+	struct cm_event *request = malloc(sizeof(*request));
+	if (request && read_event(path->events, request) && request->type == RDMA_CM_EVENT_CONNECT_REQUEST) {
+		int status = pass_on(path, request);
 		if (status) {
 			path_report_refusal(&path->path, status);
-			/* A welcome asks the origin to call again. Locked memory, by contrast, seldom comes free. */
-			struct offer later = {.hello.magic =
-						      status == -EMFILE || status == -ENFILE ? WELCOME_MAGIC : 0};
-			rdma_reject(event.id, &later, sizeof(later));
-			if (verbs)
-				host->disown(&verbs->channel);
-			else
-				rdma_destroy_id(event.id);
-		} else {
-			loop_heat(&host->loop, verbs->channel.source);
+			refuse_request(request, status == -EMFILE || status == -ENFILE);
 		}
+	} else {
+		free(request);
 	}
-	loop_rewatch(&host->loop, path->events->fd, EPOLLIN | EPOLLONESHOT, source);
-	return false;
+	loop_rewatch(&path->path.host->loop, path->events->fd, EPOLLIN | EPOLLONESHOT, path->source);
 }

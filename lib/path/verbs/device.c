@@ -95,20 +95,20 @@ static int listen_on_port(struct path *generic)
 }
 
 /* rdma-core opens descriptors for each connection, and for each device that a caller comes to. */
-static bool take_callers(struct source *source, bool thorough)
+static bool take_callers(void *path, bool)
 {
-	return above_stdio(verbs_listener_step(source, thorough));
+	above_stdio(verbs_listen(path));
+	return false;
 }
 
 static int start_listening(struct verbs_path *path)
 {
 	static const struct source_handlers handlers = {.step = take_callers};
 	struct loop *loop = &path->path.host->loop;
-	int status = network_choose_port(&path->path, listen_on_port)
-			     ?: loop_watch(loop, path->events->fd, EPOLLIN | EPOLLONESHOT, &path->source);
-	if (!status)
-		loop_add(loop, &path->source, &handlers);
-	return status;
+	if (!(path->source = loop_add(loop, &handlers, path)))
+		return -ENOMEM;
+	return network_choose_port(&path->path, listen_on_port)
+		       ?: loop_watch(loop, path->events->fd, EPOLLIN | EPOLLONESHOT, path->source);
 }
 
 static void verbs_close(struct path *generic)
@@ -117,8 +117,8 @@ static void verbs_close(struct path *generic)
 	if (path->listener)
 		rdma_destroy_id(path->listener);
 	events_close(&generic->host->loop, path->events);
-	if (path->source.handlers)
-		loop_remove(&generic->host->loop, &path->source);
+	if (path->source)
+		loop_remove(&generic->host->loop, path->source);
 	if (path->domain) {
 		pins_close(path);
 		ibv_dealloc_pd(path->domain);
@@ -161,7 +161,7 @@ static int verbs_open(struct host *host, struct path **opened)
 /* An origin that has met a released region needs a new queue pair to hear its last replies. */
 static void verbs_linger(struct path *path)
 {
-	take_callers(&verbs_path_of(path)->source, true);
+	take_callers(verbs_path_of(path), true);
 }
 
 static void verbs_describe(struct path *generic, struct text *text)
@@ -180,12 +180,13 @@ const struct path_ops verbs_ops = {
 	.readdress = verbs_readdress,
 	.connect = verbs_connect,
 	.establish = verbs_establish,
+	.accept = verbs_accept,
 	.disconnect = verbs_disconnect,
 	.reserve = verbs_reserve,
 	.send = verbs_send,
 	.receive = verbs_receive,
 	.arm = verbs_arm,
-	.tend = verbs_tend,
+	.maintain = verbs_maintain,
 	.drained = verbs_drained,
 	.linger = verbs_linger,
 	.move = verbs_move,

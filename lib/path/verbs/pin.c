@@ -182,6 +182,7 @@ void pin_release(struct verbs_path *path, struct pin *pin)
 {
 	if (atomic_fetch_sub(&pin->holders, 1) != 1)
 		return;
+	defer_cancellation();
 	struct ibv_mr *local = atomic_exchange(&pin->local, nullptr);
 	if (local)
 		ibv_dereg_mr(local);
@@ -215,6 +216,7 @@ struct pin *verbs_pin_open(struct path *generic, char *address, size_t length)
 
 bool verbs_pin_expose(struct path *generic, struct pin *pin, unsigned rights, struct target *target)
 {
+	defer_cancellation();
 	struct verbs_path *path = verbs_path_of(generic);
 	pthread_mutex_lock(&path->lock);
 	if (!pin->exposed && rights && pin->length) {
@@ -239,6 +241,7 @@ bool verbs_pin_expose(struct path *generic, struct pin *pin, unsigned rights, st
 
 bool verbs_pin_close(struct path *generic, struct pin *pin)
 {
+	defer_cancellation();
 	struct verbs_path *path = verbs_path_of(generic);
 	atomic_store(&pin->retired, true);
 	pthread_mutex_lock(&path->lock);
@@ -256,6 +259,7 @@ bool verbs_pin_close(struct path *generic, struct pin *pin)
 /* Read-only memory can still be a source. */
 static void register_local(struct verbs_path *path, struct pin *pin, bool writable)
 {
+	defer_cancellation();
 	struct ibv_mr *local =
 		writable ? ibv_reg_mr(path->domain, pin->address, pin->length, sink_access(path)) : nullptr;
 	pin->writable = local;

@@ -146,11 +146,11 @@ int verbs_receive(struct channel *channel, size_t need)
 }
 
 /* An idle queue pair never notices that its peer's host has gone, so send it an empty WRITE now and then. */
-void verbs_tend(struct channel *channel, uint64_t now, bool waiting)
+void verbs_maintain(struct channel *channel, uint64_t now, bool waiting)
 {
 	struct verbs_channel *verbs = verbs_of(channel);
 	if (give_up_if_overdue(verbs)) {
-		loop_heat(&channel->host->loop, channel->source);
+		loop_heat(&channel->host->loop, channel->source, true);
 	} else if (verbs->staged != verbs->finished || !verbs->probed_at) {
 		verbs->probed_at = now;
 	} else if (now - verbs->probed_at >= (waiting ? 0 : channel->host->options.timeout * SECOND) + SECOND / 2 &&

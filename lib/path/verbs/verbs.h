@@ -36,7 +36,7 @@ struct pin {
 
 struct verbs_path {
 	struct path path;
-	struct source source; /* Of the listener. */
+	struct source *source; /* Of the listener. */
 	struct rdma_event_channel *events;
 	struct rdma_cm_id *listener;
 	struct ibv_context *device; /* Not librdmacm's own, which a forked child would share with its parent. */
@@ -44,10 +44,10 @@ struct verbs_path {
 	unsigned depth, reads_out, reads_in;
 	size_t message_max;
 	bool iwarp;
-	LIST_HEAD(, verbs_channel) accepted; /* Under the loop's lock. */
 
-	pthread_mutex_t lock; /* For the rest. */
-	void *pins;	      /* A tree, by address, of those that overlap no other in it. */
+	pthread_mutex_t lock; /* For the rest, and for channels' `request`. */
+	LIST_HEAD(, verbs_channel) accepted;
+	void *pins; /* A tree, by address, of those that overlap no other in it. */
 	struct pin *free_pins;
 	uint64_t next_iova;
 	struct ibv_mr *held_back[HELD_BACK_PIECES]; /* Some of RLIMIT_MEMLOCK, for connections. */
@@ -123,6 +123,7 @@ struct verbs_channel {
 	int failure; /* Of an event while it connects. */
 	char cause[128];
 	LIST_ENTRY(verbs_channel) in_accepted;
+	struct cm_event *request; /* From the listener, for a first or a new queue pair. */
 };
 
 static inline struct verbs_channel *verbs_of(struct channel *channel)
@@ -179,7 +180,7 @@ void stream_take_update(struct verbs_channel *verbs, const struct update *update
 bool verbs_reserve(struct channel *channel, size_t need);
 bool verbs_send(struct channel *channel);
 int verbs_receive(struct channel *channel, size_t need);
-void verbs_tend(struct channel *channel, uint64_t now, bool waiting);
+void verbs_maintain(struct channel *channel, uint64_t now, bool waiting);
 bool verbs_drained(struct channel *channel);
 
 /* connect.c */
@@ -187,7 +188,8 @@ struct rdma_event_channel *events_open(void);
 void events_close(struct loop *loop, struct rdma_event_channel *events);
 void connection_poll(struct verbs_channel *verbs);
 void connection_resume(struct verbs_channel *verbs);
-bool verbs_listener_step(struct source *source, bool thorough);
+void verbs_listen(struct verbs_path *path);
+int verbs_accept(struct channel *channel);
 int verbs_connect(struct path *path, const struct contact *contact, unsigned way, struct source *source,
 		  struct counters *counters, struct channel **channel);
 int verbs_establish(struct channel *channel);

@@ -113,6 +113,7 @@ void verbs_arm(struct channel *channel, unsigned interest)
 	struct verbs_channel *verbs = verbs_of(channel);
 	if (!interest || !verbs->cq)
 		return;
+	defer_cancellation();
 	struct ibv_cq *cq;
 	while (!ibv_get_cq_event(verbs->wakeups, &cq, &(void *){}))
 		ibv_ack_cq_events(cq, 1);
@@ -181,6 +182,8 @@ void work_post(struct verbs_channel *verbs)
 	struct ibv_send_wr *last = &work_at(verbs, verbs->staged - 1)->request, *after = last->next, *refused;
 	last->send_flags |= IBV_SEND_SIGNALED;
 	last->next = nullptr;
+	defer_cancellation();
+	source_note_work(verbs->channel.source);
 	int code = ibv_post_send(verbs->qp, &work_at(verbs, verbs->posted)->request, &refused);
 	last->next = after;
 	verbs->posted = verbs->staged;

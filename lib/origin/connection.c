@@ -1,0 +1,434 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+#include "origin/connection.h"
+
+#include "origin/attach.h"
+#include "origin/failure.h"
+#include "origin/gpu_mapping.h"
+#include "origin/issue.h"
+#include "origin/reply.h"
+#include "progress/wait.h"
+
+#include <sched.h>
+#include <stdlib.h>
+
+/* A burst that is held for longer than this, and than its posts should take, has been held in vain. */
+constexpr uint64_t HOLD_TIME = 50 * MICROSECOND;
+constexpr uint64_t POST_TIME = 250;
+constexpr unsigned WARINESS_MAX = 4096;
+
+static bool has_unsent(const struct link *link)
+{
+	return link->channel && link->posts_sent != link_posts(link);
+}
+
+/* It has work that no reply will prompt. */
+static bool is_pushing(const struct link *link)
+{
+	return link->dialing || link->blocked || !STAILQ_EMPTY(&link->backlog);
+}
+
+/* What the user had begun to do with the link before it could see the caller's changes. Above LOCKING: nothing. */
+static uintptr_t current_use(const struct link *link)
+{
+	return atomic_load(&link->table->use) - (uintptr_t)link->peer; /* Pairs with link_leave. */
+}
+
+static void await_user(const struct link *link, enum link_use use)
+{
+	barrier_in_process(); /* Pairs with the compiler barrier in link_enter. */
+	while (current_use(link) == use)
+		sched_yield();
+}
+
+static void forget_connection(struct link *link)
+{
+	link->channel = link->dial.channel = nullptr;
+	link->hazard = nullptr;
+	link->dialing = link->blocked = link->report_due = false;
+	link->requests = link->acknowledged = link->answer_expected = FIRST_REQUEST;
+	link->untracked = link->transfers_end = link->last_write = link->awaited = link->fence = (struct mark){};
+	link->key = link->reads_end = link->receive_left = link->held_since = 0;
+	link->credits = P2PRMA_INBOX_DEPTH;
+}
+
+void link_disconnect(struct link *link, int status)
+{
+	defer_cancellation();
+	if (link->dial_awaited)
+		failure_set(link, &link->dial_failure, status);
+	stage_close(&link->sending_stage, false);
+	stage_close(&link->receiving_stage, false);
+	while (!STAILQ_EMPTY(&link->backlog))
+		link_dequeue(link);
+	for (uint64_t number = link->retired; number < link->appended; number++) {
+		struct pending *pending = pending_at(link, number);
+		if (!link_has_reached(link, pending->end))
+			operation_fail(link, pending, status);
+		pending->end = (struct mark){};
+		if (pending->transfer)
+			pending->transfer->end = pending->end;
+	}
+	bool writes_covered = link->acknowledged > link->last_write.requests;
+	if (!link_has_reached(link,
+			      (struct mark){link->untracked.requests, writes_covered ? 0 : link->untracked.moves}))
+		operation_fail(link, nullptr, status);
+	if (link->gpu_mappings)
+		link_unmap_gpu_memory(link, true);
+	if (link->hazard) {
+		store_relaxed(&link->maps[false], nullptr);
+		store_relaxed(&link->maps[true], nullptr);
+		if (status != -ECANCELED) /* Only the user closes a link. */
+			await_user(link, MAPPING);
+		peer_leave_store(link->peer);
+	}
+	struct channel *channel = link->channel ?: link->dial.channel;
+	forget_connection(link);
+	if (channel)
+		channel->ops->disconnect(channel);
+}
+
+void link_dial(struct link *link)
+{
+	if (link->channel || link->dialing)
+		return;
+	defer_cancellation();
+	dial_start(&link->dial, link->peer);
+	link->dialing = true;
+}
+
+static bool go_on_dialing(struct link *link)
+{
+	defer_cancellation();
+	struct dial *dial = &link->dial;
+	unsigned attempts = dial->attempts;
+	bool reached = dial->channel && dial->channel->reached;
+	int status = dial_step(dial, link->peer, link->source, &link->counters);
+	if (status == -EAGAIN && attempts == dial->attempts && reached == dial->channel->reached)
+		return false;
+	loop_heat(link_loop(link), link->source, true); /* It is not armed for what it needs next. */
+	if (status == -EAGAIN)
+		return true;
+	if (status) {
+		link_disconnect(link, status);
+		return true;
+	}
+	struct channel *channel = link->channel = dial->channel;
+	dial->channel = nullptr;
+	link->dialing = false;
+	link->path = channel->ops->id;
+	channel->move_failed = link_move_failed;
+	link->hazard = peer_accept_grant(link->peer, &channel->grant);
+	link->unserved = HANDLE_GPU | (link->hazard ? HANDLE_SHARED : 0);
+	link->posts_sent = link->burst_start = link_posts(link);
+	count_event(&link->counters, CONNECTIONS_MADE, 1);
+	return true;
+}
+
+/*
+ * A send costs many times what a record does, so a burst's records share one, at their thread's next poll. But nothing
+ * says that a poll will come. So the first few go at once, and fewer if the last burst was long. If a burst was held in
+ * vain, the next so many posts are not held at all, and more of them each time.
+ */
+void link_begin_post(struct link *link)
+{
+	static const struct {
+		unsigned long_burst, eager_sends[2];
+	} policies[PATH_COUNT] = {[PATH_SHM] = {12, {8, 1}}, [PATH_VERBS] = {2, {1, 1}}, [PATH_TCP] = {2, {1, 0}}};
+	unsigned polls = *thread_polls();
+	if (polls == link->burst_poll)
+		return;
+	uint64_t posts = link_posts(link);
+	link->long_bursts = posts - link->burst_start >= policies[link->path].long_burst;
+	link->eager_sends = policies[link->path].eager_sends[link->long_bursts];
+	link->burst_poll = polls;
+	link->burst_start = posts;
+	link->kernel_copies = 0;
+}
+
+static void grow_wary(struct link *link)
+{
+	link->wary_posts = link->wariness;
+	link->wariness = MIN(4 * link->wariness + 1, WARINESS_MAX);
+	link->held_since = 0;
+}
+
+static bool is_held_too_long(const struct link *link)
+{
+	return clock_now() - link->held_since > HOLD_TIME + POST_TIME * (link_posts(link) - link->posts_sent);
+}
+
+void link_end_burst(struct link *link)
+{
+	if (link->held_since && is_held_too_long(link))
+		grow_wary(link);
+	else if (link->held_since && link->wariness)
+		link->wariness--;
+	link->held_since = 0;
+	link_send(link);
+}
+
+void link_send_or_hold(struct link *link, bool prompt)
+{
+	source_note_work(link->source);
+	if (!has_unsent(link))
+		return;
+	bool wary = link->wary_posts;
+	link->wary_posts -= wary;
+	/* An event loop is about to sleep. */
+	link->holds = !link->eager_sends && !wary && !ready_fd_is_open(&link->table->ready);
+	if ((prompt && !link->holds) || is_pushing(link) || (link->held_since && is_held_too_long(link))) {
+		link->eager_sends -= link->eager_sends > 0;
+		link->held_since = 0;
+		return link_send(link);
+	}
+	bool bursts = link->long_bursts || link_posts(link) - link->burst_start > 1;
+	if (!link->held_since && link->holds && (prompt || bursts))
+		link->held_since = clock_now();
+	if (!bursts || wary || link->failures != link->failures_reported || link->report_due || link_is_idle(link) ||
+	    !link->peer->origin->has_barriers)
+		return;
+	/* The writer can add only what is like this post, and can't wait for a fence. */
+	if (link->requests != link->last_write.requests || channel_room(link->channel) ||
+	    !link_has_reached(link, link->fence))
+		link->channel->small_writes = 0;
+	store_relaxed(&link->writer, this_thread());
+}
+
+bool link_step(struct link *link)
+{
+	bool worked = unlikely(link->dialing) && go_on_dialing(link);
+	if (unlikely(!link->channel))
+		return worked;
+	if (unlikely(link->gpu_mappings))
+		link_unmap_gpu_memory(link, false);
+	if (!STAILQ_EMPTY(&link->backlog))
+		worked |= link_issue(link, STEP_BYTES);
+	if (link->blocked || has_unsent(link) || link->answer_expected < link->awaited.requests ||
+	    link->channel->moves_done < link->awaited.moves)
+		link_end_burst(link);
+	int status = link_receive(link);
+	if (unlikely(status < 0)) {
+		cause_set("%s was lost, and with it the outcome of what was under way: %s",
+			  link->path == PATH_SHM ? "the process" : "the connection", last_cause());
+		link_disconnect(link, status);
+	}
+	if (worked || status)
+		source_note_work(link->source);
+	return worked || status;
+}
+
+static bool first_has_finished(const struct link *link)
+{
+	return link->retired < link->appended && link_has_reached(link, pending_at(link, link->retired)->end);
+}
+
+bool link_has_room_news(const struct link *link)
+{
+	return unlikely(link->wants_room || link->wants_credit) && (link_has_room(link) || first_has_finished(link)) &&
+	       (link->wants_room || link->credits);
+}
+
+static bool has_completion(struct link *link)
+{
+	for (link->announced = MAX(link->announced, link->retired); link->announced < link->appended;
+	     link->announced++) {
+		const struct pending *pending = pending_at(link, link->announced);
+		if (!link_has_reached(link, pending->end) || pending->cookie)
+			return link_has_reached(link, pending->end);
+	}
+	return false;
+}
+
+static void review(struct link *link)
+{
+	bool idle = link_is_idle(link), pushing = is_pushing(link);
+	bool maps = link->hazard && STAILQ_EMPTY(&link->backlog) && link_has_reached(link, link->fence);
+	/* Both pair with the load in post_unlocked. */
+	store_release(&link->maps[false], maps ? link->hazard : nullptr);
+	store_release(&link->maps[true],
+		      maps && idle && link->failures == link->failures_reported ? link->hazard : nullptr);
+
+	bool polled = pushing || has_unsent(link) || link->wants_credit || link->acknowledged < link->answer_expected ||
+		      !link_has_reached(link, link->awaited) || (link->reads_end && !idle);
+	store_relaxed(&link->source->poller, polled ? link->thread : nullptr);
+
+	bool news = link->failure.status || link_has_room_news(link);
+	bool needs_user =
+		news || first_has_finished(link) || (link->in_use && idle) || (link->dial_awaited && !link->dialing);
+	if (!needs_user) {
+		store_relaxed(&link->needs_user, false);
+	} else if (!load_relaxed(&link->needs_user)) {
+		atomic_store(&link->needs_user, true); /* Pairs with the load in the queue's wait. */
+		event_count_wake(&link->table->event);
+	}
+	if (ready_fd_is_open(&link->table->ready))
+		ready_fd_set(&link->table->ready, &link->is_news, news || has_completion(link));
+}
+
+void link_unlock(struct link *link)
+{
+	struct source *source = link->source;
+	struct loop *loop = link_loop(link);
+	review(link);
+	bool hot = load_relaxed(&source->hot), leased = load_relaxed(&loop->leased);
+	/* A cold link is armed for replies alone. Under a lease it is better polled than left to wake the service. */
+	if (unlikely(!hot || !leased) && load_relaxed(&source->poller)) {
+		if (!hot && leased && link->channel)
+			link->channel->ops->arm(link->channel, 0);
+		if (is_pushing(link) || (!hot && (leased || has_unsent(link))))
+			loop_heat(loop, source, is_pushing(link));
+	}
+	source_unlock(source);
+}
+
+/* Whether this thread may work on the link, though it is not the queue's user. */
+static bool take_over(struct link *link, bool overdue)
+{
+	void *writer = load_relaxed(&link->writer);
+	if (writer && writer != this_thread() && !overdue)
+		return false;
+	store_relaxed(&link->writer, nullptr);
+	if (writer && writer != this_thread()) {
+		await_user(link, WRITING);
+		grow_wary(link);
+	}
+	return true;
+}
+
+static bool step(void *object, bool overdue)
+{
+	struct link *link = object;
+	if (!take_over(link, overdue))
+		return false;
+	bool worked = link_step(link);
+	if (overdue && worked)
+		link->thread = ANY_POLLER;
+	review(link);
+	return worked;
+}
+
+static bool arm(void *object)
+{
+	struct link *link = object;
+	if (!take_over(link, false))
+		return false;
+	struct channel *channel = link->channel ?: link->dial.channel;
+	bool needs_room = link->channel ? is_pushing(link) : channel && !channel->reached;
+	if (channel)
+		channel->ops->arm(channel, ARM_INPUT | (needs_room ? ARM_ROOM : 0));
+	bool busy = link_step(link) || (link->channel && is_pushing(link) && !needs_room);
+	if (busy)
+		link->thread = ANY_POLLER;
+	review(link);
+	if (busy)
+		store_relaxed(&link->source->poller, ANY_POLLER); /* It is not armed for what it needs now. */
+	return !busy;
+}
+
+/* Under both locks, once it has left the table. */
+static void link_free(struct link *link)
+{
+	counters_merge(&link->peer->origin->closed_links, &link->counters);
+	ready_fd_set(&link->table->ready, &link->is_news, false);
+	loop_remove(link_loop(link), link->source);
+	link->peer->links--;
+	peer_drop_if_unused(link->peer);
+	free(link->failure.sentence);
+	free(link->pending);
+	free(link);
+}
+
+/* Returns whether it did: the user may be about to connect it again. */
+static bool free_if_ended(struct link *link)
+{
+	if (link->channel || link->dialing || link->is_busy || link->has_failed)
+		return false;
+	struct origin *origin = link->peer->origin;
+	pthread_mutex_lock(&origin->lock);
+	struct link *_Atomic *place = &link->table->links[link->peer->number];
+	atomic_store(place, nullptr);
+	barrier_in_process(); /* Pairs with the compiler barrier in link_enter. */
+	bool used = current_use(link) <= LOCKING;
+	if (used)
+		atomic_store(place, link);
+	else
+		link_free(link);
+	pthread_mutex_unlock(&origin->lock);
+	return !used;
+}
+
+static void maintain(void *object, uint64_t now)
+{
+	struct link *link = object;
+	if (!take_over(link, false) || free_if_ended(link))
+		return;
+	if (link->channel)
+		link->channel->ops->maintain(link->channel, now, !link_is_idle(link));
+	else if (link->dialing)
+		loop_heat(link_loop(link), link->source, true); /* Its attempts have deadlines. */
+	if (link->appended == link->retired && !load_relaxed(&link->source->hot)) {
+		free(link->pending);
+		link->pending = nullptr;
+		link->capacity = 0;
+	}
+}
+
+static struct link *link_open(struct link_table *table, struct peer *peer)
+{
+	static const struct source_handlers handlers = {step, arm, maintain};
+	struct link *link = malloc(sizeof(*link));
+	if (!link)
+		return nullptr;
+	*link = (struct link){.peer = peer, .table = table, .eager_sends = 1};
+	STAILQ_INIT(&link->backlog);
+	forget_connection(link);
+	if (!(link->source = loop_add(link_loop(link), &handlers, link))) {
+		free(link);
+		return nullptr;
+	}
+	pthread_mutex_lock(&peer->origin->lock);
+	store_relaxed(&table->links[peer->number], link);
+	peer->links++;
+	pthread_mutex_unlock(&peer->origin->lock);
+	source_unlock(link->source);
+	return link;
+}
+
+static bool make_place(struct link_table *table, const struct peer *peer)
+{
+	if (peer->number < table->places)
+		return true;
+	size_t places = 2 * (size_t)peer->number + 4;
+	struct link *_Atomic *grown = reallocarray(table->links, places, sizeof(void *));
+	if (!grown)
+		return false;
+	while (table->places < places)
+		atomic_init(&grown[table->places++], nullptr);
+	table->links = grown;
+	table->unlocked_places = peer->origin->has_barriers ? places : 0;
+	return true;
+}
+
+struct link *link_find(struct link_table *table, const p2prma_remote *remote)
+{
+	struct peer *peer = remote->peer;
+	struct link *link = link_enter(table, table->unlocked_places, remote, LOCKING);
+	if (likely(link))
+		return link;
+	pthread_mutex_lock(&peer->origin->lock);
+	bool has_place = make_place(table, peer);
+	link = has_place ? load_relaxed(&table->links[peer->number]) : nullptr;
+	pthread_mutex_unlock(&peer->origin->lock);
+	return link || !has_place ? link : link_open(table, peer);
+}
+
+void link_close(struct link *link)
+{
+	struct origin *origin = link->peer->origin;
+	struct source *source = link->source;
+	pthread_mutex_lock(&origin->lock);
+	store_relaxed(&link->table->links[link->peer->number], nullptr);
+	link_free(link);
+	pthread_mutex_unlock(&origin->lock);
+	source_unlock(source);
+}

@@ -1,0 +1,128 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+/* The pipeline's third step: gives an operation, or a piece of one, to the link's channel. */
+#pragma once
+
+#include "origin/link.h"
+
+/* The owner can start on a stream before all of it has come. */
+constexpr size_t RECORD_DATA_MAX = 16 * KIB;
+
+/* The header for a piece of an operation. `last` adds the signal and the notice, and asks for a cookie's answer. */
+static always_inline_ struct request request_for(const struct link *link, const struct operation *operation,
+						 const struct tile *piece, size_t offset, bool last)
+{
+	const struct target *target = &operation->remote->target;
+	/* After a large signalling put, the caller is likely to want its source back. */
+	bool answered = operation->cookie || (operation->signals && tile_bytes(piece) > P2PRMA_COPY_MAX);
+	unsigned flags = (link->key != target->key || link->slot != target->slot ? REQUEST_REGION : 0) |
+			 (piece->rows > 1 ? REQUEST_ROWS : 0) | (last && operation->signals ? REQUEST_SIGNAL : 0) |
+			 (piece->previous ? REQUEST_FETCH : 0) | (operation->cookie ? REQUEST_COOKIE : 0) |
+			 (last && answered ? REQUEST_ANSWER : 0);
+	return (struct request){
+		.action = piece->action,
+		.flags = (uint8_t)flags,
+		.type_and_notice = (uint16_t)(piece->type | (last ? operation->notice_length << 3 : 0)),
+		.width = (uint32_t)piece->width,
+		.offset = offset,
+	};
+}
+
+static always_inline_ size_t record_size(struct request request, const struct tile *piece)
+{
+	size_t operands = request.flags & REQUEST_STREAM ? 0 : action_operands(piece->action);
+	return request_head_size(request) + operands * tile_bytes(piece);
+}
+
+/* Writes a record into reserved room. */
+static always_inline_ void emit_request(struct link *link, const struct operation *operation, const struct tile *piece,
+					struct request request)
+{
+	struct channel *channel = link->channel;
+	char *out = channel->out;
+	channel->out = out + record_size(request, piece);
+	channel_prefetch(channel);
+	link->requests++;
+	if (request_fetches(request) || (request.flags & REQUEST_ANSWER))
+		link->answer_expected = link->requests;
+	request_write(out, request);
+	out += sizeof(request);
+	if (unlikely(request.flags & REQUEST_REGION)) {
+		const struct target *target = &operation->remote->target;
+		*(struct request_region *)out =
+			(struct request_region){link->key = target->key, link->slot = target->slot};
+		out += sizeof(struct request_region);
+	}
+	if (request.flags & REQUEST_ROWS)
+		out = mempcpy(out, &(struct request_rows){piece->rows, piece->remote_stride},
+			      sizeof(struct request_rows));
+	if (request.flags & REQUEST_SIGNAL)
+		out = mempcpy(out, &(uint64_t){operation->signal_add}, sizeof(uint64_t));
+	if (request_notice_length(request))
+		copy_bytes(out, operation->notice, operation->notice_length);
+	out += request_notice_length(request);
+	if ((request.flags & REQUEST_STREAM) || !action_has_source(piece->action))
+		return;
+	channel_pack(channel, out, piece->local, piece->local_stride, piece->width, piece->rows);
+	if (piece->action == P2PRMA_COMPARE_SWAP)
+		channel_pack(channel, out + tile_bytes(piece), piece->expected, piece->local_stride, piece->width,
+			     piece->rows);
+}
+
+/* Whether a served operation can be one record, whose reply needs no more than a pending entry. */
+static always_inline_ bool is_one_record(const struct link *link, const struct tile *tile)
+{
+	size_t bytes = tile_bytes(tile);
+	return (tile->rows == 1 || tile->action != P2PRMA_GET) &&
+	       (bytes <= P2PRMA_COPY_MAX ||
+		bytes <= MIN(RECORD_DATA_MAX, piece_limit(link->channel->chunk, tile->action)));
+}
+
+static always_inline_ bool needs_entry(const struct operation *operation)
+{
+	return operation->cookie || operation->tile.previous || !action_has_source(operation->tile.action);
+}
+
+/* Before an operation that is a single request or move, once the link is known to have room for it. */
+static always_inline_ void track(struct link *link, const struct operation *operation, enum route route,
+				 struct mark end)
+{
+	const struct tile *tile = &operation->tile;
+	traffic_add(&link->counters.traffic[route == ROUTE_MOVED ? PATH_VERBS : link->path][route], 1,
+		    tile_bytes(tile));
+	link->credits -= operation->notice_length != 0;
+	if (operation->cookie) /* Entries retire in order. */
+		link->awaited = later_mark(link->awaited, later_mark(link->transfers_end, end));
+	if (needs_entry(operation))
+		*pending_at(link, link->appended++) = (struct pending){
+			.end = end,
+			.cookie = operation->cookie,
+			.destination = tile->action == P2PRMA_GET ? tile->local : tile->previous,
+			.length = (uint32_t)tile_bytes(tile),
+		};
+	else if (route == ROUTE_MOVED)
+		link->untracked.moves = end.moves;
+	else
+		link->untracked.requests = end.requests;
+}
+
+/* An operation that is_one_record. False: the channel has no room. */
+static always_inline_ bool emit_record(struct link *link, const struct operation *operation, bool may_reserve)
+{
+	struct request request = request_for(link, operation, &operation->tile, operation->offset, true);
+	size_t size = record_size(request, &operation->tile);
+	if (unlikely(channel_room(link->channel) < size) && !(may_reserve && channel_reserve(link->channel, size)))
+		return false;
+	track(link, operation, ROUTE_SERVED, (struct mark){.requests = link->requests + 1});
+	emit_request(link, operation, &operation->tile, request);
+	return true;
+}
+
+/* A plain put of 1 to COPY_INLINE_MAX bytes, right behind another move, while the channel has `small_writes`. */
+static always_inline_ void emit_small_write(struct link *link, const struct operation *operation)
+{
+	struct channel *channel = link->channel;
+	uint64_t end = link->last_write.moves = ++channel->moves_posted;
+	track(link, operation, ROUTE_MOVED, (struct mark){.moves = end});
+	channel->ops->write_small(channel, &operation->remote->target, operation->offset, operation->tile.local,
+				  operation->tile.width);
+}

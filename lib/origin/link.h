@@ -1,0 +1,182 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+/*
+ * A link is one queue's connection to one owner. Its source's lock guards it, since other threads finish its work while
+ * the queue's user is busy. Two things go without that lock, for the user alone:
+ *
+ * - Mapped operations, while `maps` lets them.
+ * - The rest of a burst, which is what a thread posts between two polls. That thread is then the link's `writer`, and
+ *   others leave the link alone. If it fails to come back, the service thread takes over after a tick.
+ */
+#pragma once
+
+#include "origin/dial.h"
+#include "progress/event.h"
+
+/* A point in a link's traffic. It has been reached once so many requests and moves have finished. */
+struct mark {
+	uint64_t requests, moves;
+};
+
+constexpr struct mark UNISSUED = {.requests = UINT64_MAX};
+
+static inline struct mark later_mark(struct mark one, struct mark other)
+{
+	return (struct mark){MAX(one.requests, other.requests), MAX(one.moves, other.moves)};
+}
+
+/* An operation that has a cookie, a destination or a transfer. The others leave no trace but their number. */
+struct pending {
+	struct mark end;
+	void *cookie;
+	struct transfer *transfer; /* Without one, it is a single request or move... */
+	char *destination;	   /* ...and its reply's bytes go here. */
+	uint32_t length;
+	int status;
+	char *sentence; /* On its failure; may be missing. */
+};
+
+/* An operation that is more than one record, or has to wait. */
+struct transfer {
+	STAILQ_ENTRY(transfer) in_backlog;
+	struct operation operation;
+	uint64_t number; /* Of its pending entry. */
+	enum route route;
+	bool begun;
+	bool awaited, fenced;	  /* A flush, and a fence, came right after it. */
+	struct mark start, end;	  /* Of what it has sent so far. */
+	size_t issued, streaming; /* Bytes so far, and those that the current request still owes. */
+	size_t received;
+	uint64_t failures_known; /* If the link has had more, its signal and notice are cancelled. */
+	char copies[];		 /* Of what the caller may reuse at once. */
+};
+
+/* What the queue's user does with a link. */
+enum link_use : uintptr_t { WRITING, MAPPING, LOCKING };
+
+/* The part of a queue that its links know of. */
+struct link_table {
+	struct link *_Atomic *links; /* By peer number. Changed under the origin's lock. */
+	size_t places;
+	size_t unlocked_places;	  /* The same, or 0 where the kernel denies membarrier. */
+	_Atomic uintptr_t use;	  /* From link_enter to link_leave: a peer's address plus a link_use. */
+	struct event_count event; /* The user sleeps on this... */
+	struct ready_fd ready;	  /* ...or this. */
+};
+
+struct link {
+	struct peer *peer;
+	_Atomic uint64_t
+		*_Atomic maps[2]; /* `hazard`, or nullptr: for mapped operations without a signal, and with one. */
+	_Atomic uint64_t *hazard; /* With a grant. */
+	void *_Atomic writer;
+	bool holds;		 /* The writer may hold back even what should go promptly. */
+	unsigned unserved;	 /* The handle flags of remotes whose operations may need another route. */
+	struct channel *channel; /* nullptr unless connected. */
+	enum path_id path;
+
+	uint64_t key;  /* Of the last REQUEST_REGION... */
+	uint32_t slot; /* ...and its slot. */
+	unsigned credits;
+	uint64_t requests, acknowledged;
+	uint64_t answer_expected;  /* The owner will tell when so many have finished. */
+	struct mark untracked;	   /* The end of the last request, and move, that has no pending entry. */
+	uint64_t reads_end;	   /* Past the last moved get. */
+	struct mark last_write;	   /* Past the last moved put, and the requests before it. */
+	struct mark transfers_end; /* Of those that have been issued. */
+	struct mark awaited, fence;
+
+	struct pending *pending; /* A ring. Only the user appends and retires. */
+	size_t capacity;
+	uint64_t appended, retired;
+	uint64_t answering, announced; /* Where the search for a reply's entry, and for a completion, goes on. */
+	size_t receive_left;
+	bool receiving_last; /* Its request has finished once those bytes have come. */
+	STAILQ_HEAD(, transfer) backlog;
+	struct transfer *last_in_backlog;
+
+	/* When to send: see link_send_or_hold. */
+	uint64_t syncs, posts_sent, burst_start, held_since;
+	unsigned burst_poll, eager_sends, wary_posts, wariness, kernel_copies;
+	bool long_bursts, blocked;
+
+	uint64_t failures, failures_reported; /* Of operations without a cookie. */
+	struct pending failure;		      /* The first of them that the queue has yet to take. */
+	uint64_t reported_requests;	      /* For ACTION_REPORTED. */
+	uint32_t reported_moves;
+	bool report_due;
+
+	struct source *source;
+	struct link_table *table;
+	void *thread; /* Whose polls should step it. */
+	atomic_bool needs_user;
+	bool is_news;		       /* It is a reason for the queue's descriptor. */
+	bool in_use;		       /* The user has yet to see the end of its last operation. */
+	bool wants_room, wants_credit; /* Submit has refused an operation, or a notice. */
+	bool dialing, dial_awaited;    /* By p2prma_remote_connect. */
+	struct pending dial_failure;   /* For the same. */
+	bool is_busy, has_failed;      /* The user's own: it is in the queue's list of those. */
+	uint64_t batch;		       /* Likewise: the last that it was sent for. */
+	TAILQ_ENTRY(link) in_busy;
+	SLIST_ENTRY(link) in_failed;
+
+	/* With GPU memory. */
+	struct stage *sending_stage, *receiving_stage;
+	size_t staged_bytes; /* Of the reply that is being received. */
+	struct gpu_mapping *gpu_mappings;
+	uint64_t recalls_seen; /* As it has told the owner. */
+
+	struct counters counters;
+	struct dial dial;
+};
+
+/* Gives the peer's link if it is among the first `places`. It stays until link_leave, or for as long as it is busy. */
+static always_inline_ struct link *link_enter(struct link_table *table, size_t places, const p2prma_remote *remote,
+					      enum link_use use)
+{
+	store_relaxed(&table->use, (uintptr_t)remote->peer + use);
+	atomic_signal_fence(memory_order_seq_cst); /* Pairs with the barriers in connection.c. */
+	return likely(remote->peer_number < places) ? load_relaxed(&table->links[remote->peer_number]) : nullptr;
+}
+
+static always_inline_ void link_leave(struct link_table *table)
+{
+	store_release(&table->use, 0); /* Pairs with the load in current_use. */
+}
+
+static inline struct pending *pending_at(const struct link *link, uint64_t number)
+{
+	return &link->pending[number & (link->capacity - 1)];
+}
+
+static inline bool link_has_reached(const struct link *link, struct mark mark)
+{
+	return link->acknowledged >= mark.requests && (likely(!mark.moves) || link->channel->moves_done >= mark.moves);
+}
+
+/* The end of all that has been issued. The owner's word on a request also covers the moved puts before it. */
+static inline struct mark link_end(const struct link *link)
+{
+	uint64_t writes = link->requests == link->last_write.requests ? link->last_write.moves : 0;
+	return (struct mark){link->requests, MAX(link->reads_end, writes)};
+}
+
+static inline bool link_is_idle(const struct link *link)
+{
+	return STAILQ_EMPTY(&link->backlog) && link_has_reached(link, link_end(link));
+}
+
+static inline bool link_has_room(const struct link *link)
+{
+	return link->appended - link->retired < P2PRMA_QUEUE_DEPTH;
+}
+
+/* Grows with whatever is given to the channel. */
+static inline uint64_t link_posts(const struct link *link)
+{
+	return link->requests + link->syncs + link->channel->moves_posted;
+}
+
+static inline struct loop *link_loop(const struct link *link)
+{
+	return &link->peer->origin->host->loop;
+}

@@ -1,0 +1,243 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+#include "origin/retire.h"
+
+#include "origin/failure.h"
+#include "origin/issue.h"
+#include "progress/wait.h"
+
+#include <stdlib.h>
+
+static void take_failure(p2prma_queue *queue, struct link *link)
+{
+	if (queue->unreported.status)
+		free(link->failure.sentence);
+	else
+		queue->unreported = (struct completion){nullptr, link->failure.status, link->failure.sentence};
+	link->failure = (struct pending){};
+	if (!link->has_failed)
+		SLIST_INSERT_HEAD(&queue->failed, link, in_failed);
+	link->has_failed = true;
+}
+
+static always_inline_ bool retire(p2prma_queue *queue, const struct link *link, uint64_t number)
+{
+	const struct pending *pending = pending_at(link, number);
+	if (!link_has_reached(link, pending->end))
+		return false;
+	if (pending->cookie)
+		queue_complete(queue, (struct completion){pending->cookie, pending->status, pending->sentence});
+	if (pending->transfer)
+		free(pending->transfer);
+	return true;
+}
+
+void queue_retire(p2prma_queue *queue, struct link *link)
+{
+	if (link_has_room_news(link)) {
+		queue->has_room_news = true;
+		link->wants_room = false;
+		link->wants_credit &= !link->credits;
+	}
+	for (; link->retired < link->appended && retire(queue, link, link->retired); link->retired++)
+		;
+	/* What the user has just copied itself need not wait for a stopped owner. */
+	if (link->retired < link->appended && retire(queue, link, link->appended - 1)) {
+		link->appended--;
+		link->answering = MIN(link->answering, link->appended);
+		link->announced = MIN(link->announced, link->appended);
+	}
+	if (unlikely(link->failure.status))
+		take_failure(queue, link);
+
+	bool in_use = !link_is_idle(link), busy = in_use || link->wants_room || link->wants_credit;
+	queue->links_in_use += in_use - link->in_use;
+	link->in_use = in_use;
+	if (!in_use)
+		link->untracked = (struct mark){};
+	if (busy && !link->is_busy)
+		TAILQ_INSERT_TAIL(&queue->busy, link, in_busy);
+	else if (!busy && link->is_busy)
+		TAILQ_REMOVE(&queue->busy, link, in_busy);
+	link->is_busy = busy;
+}
+
+bool queue_advance(p2prma_queue *queue, bool all)
+{
+	bool worked = false;
+	for (struct link *link = TAILQ_FIRST(&queue->busy), *next; link; link = next) {
+		next = TAILQ_NEXT(link, in_busy);
+		void *poller = load_relaxed(&link->source->poller);
+		bool step = poller && (all || poller != this_thread() || !load_relaxed(&link->source->hot));
+		if (!step && !atomic_load(&link->needs_user)) /* Pairs with the store in review. */
+			continue;
+		link_lock(link);
+		worked |= step && link_step(link);
+		queue_retire(queue, link);
+		link_unlock(link);
+	}
+	return worked;
+}
+
+struct wait {
+	p2prma_queue *queue;
+	bool (*done)(p2prma_queue *queue, void *argument);
+	void *argument;
+};
+
+static enum readiness advance(void *argument)
+{
+	const struct wait *wait = argument;
+	bool worked = queue_advance(wait->queue, false);
+	return wait->done(wait->queue, wait->argument) ? READY : worked ? ADVANCING : NOT_READY;
+}
+
+bool queue_wait(p2prma_queue *queue, bool (*done)(p2prma_queue *queue, void *argument), void *argument, int timeout_ms)
+{
+	bool ready;
+	/* An event loop is about to sleep, so it must not take the work away from the service thread. */
+	if (!timeout_ms && ready_fd_is_open(&queue->table.ready)) {
+		queue_advance(queue, true);
+		ready = done(queue, argument);
+	} else {
+		ready = loop_wait(&queue->origin->host->loop, &queue->table.event, advance,
+				  &(struct wait){queue, done, argument}, timeout_ms);
+	}
+	queue_announce(queue);
+	return ready;
+}
+
+int explain_failure(int status, char *sentence)
+{
+	error_set("%s", sentence ?: strerrordesc_np(-status));
+	free(sentence);
+	return status;
+}
+
+/* Gives the unreported failure, which stands for all so far, and lets signals flow again. */
+static int report(p2prma_queue *queue)
+{
+	struct completion failure = queue->unreported;
+	if (likely(!failure.status))
+		return 0;
+	for (struct link *link; (link = SLIST_FIRST(&queue->failed));) {
+		link_lock(link);
+		queue_retire(queue, link);
+		link_note_reported(link);
+		SLIST_REMOVE_HEAD(&queue->failed, in_failed);
+		link->has_failed = false;
+		link_unlock(link);
+	}
+	queue->unreported = (struct completion){};
+	return explain_failure(failure.status, failure.sentence);
+}
+
+/* Orders this thread's mapped loads, and its stores if it has any, before whatever follows. */
+static always_inline_ void fence_mapped(p2prma_queue *queue)
+{
+	if (queue->stores_buffered)
+		atomic_thread_fence(memory_order_seq_cst); /* Pairs with this same fence in other origins. */
+	else
+		atomic_thread_fence(memory_order_acquire); /* Likewise. */
+	queue->stores_buffered = false;
+}
+
+static void send_and_await(p2prma_queue *queue, bool fence)
+{
+	for (struct link *link = TAILQ_FIRST(&queue->busy), *next; link; link = next) {
+		next = TAILQ_NEXT(link, in_busy);
+		link_lock(link);
+		/* On tcp everything is served, and so in order already. */
+		if (!fence || !link->channel || link->path != PATH_TCP)
+			link_await_end(link, fence);
+		if (link->channel)
+			link_end_burst(link);
+		queue_retire(queue, link);
+		link_unlock(link);
+	}
+}
+
+int p2prma_fence(p2prma_queue *queue)
+{
+	int status = check_call(queue, queue->origin->host);
+	if (status)
+		return status;
+	send_and_await(queue, true);
+	fence_mapped(queue);
+	queue_announce(queue);
+	return 0;
+}
+
+static bool is_idle(p2prma_queue *queue, void *status)
+{
+	if (!queue->links_in_use)
+		*(int *)status = report(queue);
+	return !queue->links_in_use;
+}
+
+static never_inline int flush_links(p2prma_queue *queue, int timeout_ms)
+{
+	int status = check_call(queue, queue->origin->host);
+	if (status)
+		return status;
+	++*thread_polls();
+	send_and_await(queue, false);
+	fence_mapped(queue);
+	if (queue_wait(queue, is_idle, &status, timeout_ms))
+		return status;
+	return fail(ETIMEDOUT, "operations are still under way after %d ms; flush again to go on waiting", timeout_ms);
+}
+
+int p2prma_flush(p2prma_queue *queue, int timeout_ms)
+{
+	if (unlikely(!queue) || unlikely(queue->links_in_use | (unsigned)queue->unreported.status))
+		return flush_links(queue, timeout_ms);
+	fence_mapped(queue);
+	return 0;
+}
+
+struct harvest {
+	p2prma_completion *completions;
+	size_t max, count;
+};
+
+static bool take_completions(p2prma_queue *queue, void *argument)
+{
+	struct harvest *harvest = argument;
+	if (unlikely(queue->unreported.status) && harvest->max)
+		harvest->completions[harvest->count++] = (p2prma_completion){nullptr, report(queue)};
+	for (; queue->completion_count && harvest->count < harvest->max; queue->completion_count--, queue->cookies--) {
+		const struct completion *completion =
+			&queue->completions[queue->first_completion++ % P2PRMA_QUEUE_DEPTH];
+		harvest->completions[harvest->count++] = (p2prma_completion){completion->cookie, completion->status};
+		if (unlikely(completion->status))
+			explain_failure(completion->status, completion->sentence);
+	}
+	if (!queue->completion_count)
+		queue->first_completion = 0; /* Keeps to the lines and pages that are warm. */
+	if (unlikely(queue->wants_room) && queue->cookies < P2PRMA_QUEUE_DEPTH) {
+		queue->wants_room = false;
+		queue->has_room_news = true;
+	}
+	return harvest->count || queue->has_room_news || !harvest->max;
+}
+
+int p2prma_queue_poll(p2prma_queue *queue, p2prma_completion *completions, size_t max, int timeout_ms)
+{
+	int status = check_call(queue && (completions || !max), queue->origin->host);
+	if (status)
+		return status;
+	struct harvest harvest = {completions, max, 0};
+	if (unlikely(queue->refused)) {
+		queue_advance(queue, false);
+		timeout_ms = queue->has_room_news ? 0 : timeout_ms;
+		queue->has_room_news = false;
+	}
+	/* With a completion at hand there would be no poll, but a burst ends here all the same. */
+	if (queue->completion_count)
+		queue_advance(queue, true);
+	++*thread_polls();
+	queue_wait(queue, take_completions, &harvest, timeout_ms);
+	if (harvest.count)
+		fence_mapped(queue);
+	return (int)harvest.count;
+}

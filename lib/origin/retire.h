@@ -1,0 +1,17 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+/* The pipeline's last step: takes finished operations from a queue's links, and waits for them. */
+#pragma once
+
+#include "origin/queue.h"
+
+/* Under the link's lock: takes what has finished or failed, and the news of room. */
+void queue_retire(p2prma_queue *queue, struct link *link);
+
+/* The same for each link that has any. It steps those that this thread's next poll would not, or else `all`. */
+bool queue_advance(p2prma_queue *queue, bool all);
+
+/* Works and sleeps until `done`. False: the time ran out. */
+bool queue_wait(p2prma_queue *queue, bool (*done)(p2prma_queue *queue, void *argument), void *argument, int timeout_ms);
+
+/* Fails as a public call with a failure's status and sentence, and frees that. */
+int explain_failure(int status, char *sentence);

@@ -1,0 +1,393 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+/* The executor: checks each request against its region, runs it, and replies. It never waits, and trusts nothing. */
+#include "owner/session.h"
+
+constexpr int REQUEST_COST = 64;	      /* In bytes of a step's budget, beside its data. */
+constexpr uint64_t UNANSWERED_MAX = 1U << 20; /* Keeps the low half of a request's number unambiguous. */
+
+/*
+ * No reply may go before the notices of the requests that it covers can be seen, and no notice may be taken before the
+ * channel has read what it borrowed. So this comes before anything that may send.
+ */
+static void deliver_notices(struct session *session)
+{
+	struct inbox *inbox = &session->owner->inbox;
+	if (!sender_has_mail(session->sender))
+		return;
+	sender_begin_delivery(inbox, session->sender);
+	if (session->channel->borrowed)
+		session->channel->ops->send(session->channel);
+	sender_end_delivery(inbox);
+}
+
+static bool send_replies(struct session *session)
+{
+	deliver_notices(session);
+	return session->channel->ops->send(session->channel);
+}
+
+static always_inline_ bool reserve(struct session *session, size_t size)
+{
+	if (likely(channel_room(session->channel) >= size))
+		return true;
+	deliver_notices(session);
+	session->blocked = !session->channel->ops->reserve(session->channel, size);
+	return !session->blocked;
+}
+
+static always_inline_ void reply(struct session *session, enum reply_kind kind, size_t value)
+{
+	*(wire_word *)session->channel->out = reply_word(kind, value, session->next);
+	session->channel->out += REPLY_SIZE;
+}
+
+/* The current region's slot, if it is still there. If `touches`, its release then waits for the end of this step. */
+static struct slot *find_slot(struct session *session, bool touches)
+{
+	struct slots *slots = &session->owner->slots;
+	struct slot *slot = slots_find(slots, session->region.slot);
+	if (slot && touches)
+		slots_hold(slots, &session->seat, slot);
+	/* Pairs with slot_revoke. */
+	if (!slot || !session->region.key || atomic_load(&slot->key) != session->region.key)
+		return nullptr;
+	session->slot = touches ? slot : nullptr;
+	return slot;
+}
+
+/* Checked at the first write, since at registration it would cost every region a system call. */
+static bool confirm_writable(const struct session *session, struct slot *slot)
+{
+	defer_cancellation();
+	if (!pages_are_writable(session->owner->maps, slot->address, slot->length))
+		return false;
+	atomic_fetch_or_explicit(&slot->flags, SLOT_WRITABLE, memory_order_relaxed);
+	return true;
+}
+
+static bool is_skipped(const struct session *session, struct request request)
+{
+	return (request.flags & REQUEST_CONTINUES) && session->last_failed;
+}
+
+static always_inline_ bool is_announcing(struct request request)
+{
+	return (request.flags & REQUEST_SIGNAL) || request_notice_length(request);
+}
+
+static always_inline_ enum refusal judge(struct session *session, struct request request, struct request_rows shape)
+{
+	size_t extent;
+	if (unlikely(is_skipped(session, request)))
+		return REFUSED_CANCELED;
+	if (unlikely(!rows_extent(request.width, shape.rows, shape.stride, &extent)))
+		return REFUSED_RANGE;
+	struct slot *slot = session->slot ?: find_slot(session, extent || (request.flags & REQUEST_SIGNAL));
+	if (unlikely(!slot))
+		return REFUSED_STALE;
+	if (extent) {
+		unsigned needed = action_rights(request.action, request.flags & REQUEST_FETCH);
+		unsigned flags = load_relaxed(&slot->flags);
+		if (unlikely(!range_fits(request.offset, extent, slot->length)))
+			return REFUSED_RANGE;
+		/* Streams alone reach GPU memory. */
+		if (unlikely((needed & ~flags) || ((flags & SLOT_GPU) && !(request.flags & REQUEST_STREAM))))
+			return REFUSED_RIGHTS;
+		if ((needed & P2PRMA_WRITE) && unlikely(!(flags & SLOT_WRITABLE)) && !confirm_writable(session, slot))
+			return REFUSED_READ_ONLY;
+		if (action_is_atomic(request.action) &&
+		    (((uintptr_t)slot->address + request.offset) | request.width | shape.stride) &
+			    (type_size(request_type(request)) - 1))
+			return REFUSED_ALIGNMENT;
+	}
+	/* It would vouch for an earlier request, whose failure the origin's user has yet to hear of. */
+	if (is_announcing(request) && unlikely(session->failed_before > session->reported_before ||
+					       session->channel->moves_lost != session->reported_moves))
+		return REFUSED_CANCELED;
+	return ACCEPTED;
+}
+
+/* Ends a request. A refusal needs room for a reply, and anything else room for its notice. */
+static always_inline_ void finish(struct session *session, struct request request, enum refusal refusal,
+				  uint64_t signal_add, const char *notice)
+{
+	size_t notice_length = request_notice_length(request);
+	if (unlikely(refusal) && !is_skipped(session, request)) {
+		reply(session, REPLY_FAILED, refusal);
+		if (!(request.flags & REQUEST_COOKIE))
+			session->failed_before = session->next + 1;
+	}
+	if (!refusal && (request.flags & REQUEST_SIGNAL))
+		slot_signal(session->slot, signal_add);
+	if (notice_length) {
+		session->sender->received++;
+		if (refusal)
+			session->sender->dropped++;
+		else
+			copy_bytes(sender_add(session->sender, notice_length), notice, notice_length);
+	}
+	session->last_failed = refusal;
+	session->next++;
+	if (request_fetches(request) && !refusal && !(request.flags & REQUEST_STREAM))
+		session->told = session->next;
+	else if (request_fetches(request) || (request.flags & REQUEST_ANSWER))
+		session->asked = session->next;
+}
+
+static always_inline_ void run(struct session *session, struct request request, struct request_rows shape,
+			       const char *data)
+{
+	struct channel *channel = session->channel;
+	size_t bytes = request.width * shape.rows;
+	struct tile tile = {
+		.action = request.action,
+		.type = (uint8_t)request_type(request),
+		.width = request.width,
+		.rows = shape.rows,
+		.local = (char *)data,
+		.local_stride = request.width,
+		.remote_stride = shape.stride,
+		.expected = data + bytes,
+	};
+	if (request_fetches(request)) {
+		reply(session, REPLY_DATA, bytes);
+		tile.previous = channel->out;
+		channel->out += bytes;
+		channel_prefetch(channel);
+	}
+	if (!bytes)
+		return;
+	char *target = session->slot->address + request.offset;
+	if (request.action == P2PRMA_GET)
+		channel_pack(channel, tile.previous, target, tile.remote_stride, tile.width, tile.rows);
+	else
+		tile_apply(&tile, target);
+}
+
+/* Takes the status of a call on the stream's stage. */
+static enum refusal gpu_refusal(struct session *session, int status)
+{
+	if (status)
+		host_log(session->owner->host, LOG_WARN, "a peer's transfer has failed: %s", last_cause());
+	return !status ? ACCEPTED : status == -ENOMEM ? REFUSED_MEMORY : REFUSED_GPU;
+}
+
+static never_inline void begin_stream(struct session *session, struct request request, struct request_rows shape,
+				      enum refusal refusal)
+{
+	bool get = request.action == P2PRMA_GET;
+	if (!refusal) {
+		session->stream.tile = (struct tile){
+			.action = get ? P2PRMA_PUT : P2PRMA_GET,
+			.width = request.width,
+			.rows = shape.rows,
+			.local = session->slot->address + request.offset,
+			.local_stride = shape.stride,
+			.gpu = session->slot->gpu,
+		};
+		if (session->slot->gpu)
+			refusal = gpu_refusal(session, stage_open(&session->stream.tile, &session->stream.stage));
+	}
+	request.width *= (uint32_t)shape.rows;
+	session->stream.running = true;
+	session->stream.request = request;
+	session->stream.refusal = refusal;
+	session->stream.done = get && refusal ? request.width : 0;
+	if (get && !refusal)
+		reply(session, REPLY_STREAM, request.width);
+}
+
+/* Where the stream's next bytes are in the region, and how many. nullptr once it has been refused. */
+static char *stream_window(struct session *session, size_t *length)
+{
+	if (session->stream.refusal)
+		return nullptr;
+	char *bytes = session->slot || find_slot(session, true)
+			      ? tile_window(&session->stream.tile, session->stream.stage, session->stream.done, length)
+			      : nullptr;
+	if (!bytes)
+		session->stream.refusal =
+			gpu_refusal(session, stage_close(&session->stream.stage, false)) ?: REFUSED_STALE;
+	return bytes;
+}
+
+static int end_stream(struct session *session)
+{
+	struct request request = session->stream.request;
+	enum refusal refusal = session->stream.refusal;
+	if ((request.flags & REQUEST_SIGNAL) && session->channel->borrowed)
+		send_replies(session);
+	if (!reserve(session, REPLY_SIZE))
+		return -EAGAIN;
+	if (!refusal && (request.flags & REQUEST_SIGNAL) && !session->slot && !find_slot(session, true))
+		refusal = REFUSED_STALE;
+	if (!refusal && request_notice_length(request) &&
+	    !sender_reserve(session->sender, request_notice_length(request)))
+		refusal = REFUSED_MEMORY;
+	finish(session, request, refusal, session->stream.signal_add, session->stream.notice);
+	session->stream.running = false;
+	return REQUEST_COST;
+}
+
+/* The key is checked at each step. After a release the rest is discarded or padded, and the status comes last. */
+static never_inline int continue_stream(struct session *session)
+{
+	size_t total = session->stream.request.width, left = total - session->stream.done;
+	if (!left)
+		return end_stream(session);
+	char *bytes = stream_window(session, &left);
+	bool get = session->stream.request.action == P2PRMA_GET;
+	if (get)
+		deliver_notices(session);
+	left = MIN(left, STEP_BYTES);
+	ssize_t moved = get ? (ssize_t)channel_write(session->channel, bytes, left, !session->stream.stage)
+			    : channel_read(session->channel, bytes, left);
+	session->blocked = !moved;
+	if (moved <= 0)
+		return moved ? (int)moved : -EAGAIN;
+	session->stream.done += (size_t)moved;
+	if (session->stream.done < total)
+		return (int)moved;
+	if (session->stream.stage) /* While the slot is held, and before any signal or reply can follow. */
+		session->stream.refusal = gpu_refusal(session, stage_close(&session->stream.stage, true));
+	end_stream(session);
+	return (int)moved;
+}
+
+static always_inline_ bool is_sound(struct request request)
+{
+	if (request.flags & REQUEST_STREAM)
+		return (request.action == P2PRMA_PUT || request.action == P2PRMA_GET) && request.width &&
+		       !(request.flags & REQUEST_FETCH) && request_notice_length(request) <= P2PRMA_NOTICE_MAX;
+	return !action_objection(request.action, request_type(request)) &&
+	       !(request.action == P2PRMA_PUT && (request.flags & REQUEST_FETCH)) &&
+	       request_notice_length(request) <= P2PRMA_NOTICE_MAX;
+}
+
+/* Returns its cost, which is above 0; -EAGAIN, with nothing consumed; or a fault. */
+static always_inline_ int execute(struct session *session, struct request request)
+{
+	struct channel *channel = session->channel;
+	size_t head = request_head_size(request), notice_length = request_notice_length(request), bytes;
+	int status = likely(is_sound(request)) ? channel_gather(channel, head) : protocol_fault("an unknown request");
+	if (unlikely(status))
+		return status;
+	/* The channel must read what it has borrowed before a request can change or announce that, or leave its slot.
+	 */
+	if (unlikely(channel->borrowed) &&
+	    (request.action != P2PRMA_GET || (request.flags & (REQUEST_REGION | REQUEST_SIGNAL))))
+		send_replies(session);
+	const char *at = channel->in + sizeof(request);
+	struct request_rows shape = {.rows = 1};
+	if (request.flags & REQUEST_REGION) {
+		session->region = (struct request_region){wire_read(at), (uint32_t)(wire_read(at + 4) >> 32)};
+		session->slot = nullptr;
+		at += sizeof(session->region);
+	}
+	if (request.flags & REQUEST_ROWS) {
+		shape = (struct request_rows){wire_read(at), wire_read(at + sizeof(shape.rows))};
+		at += sizeof(shape);
+	}
+	uint64_t signal_add = request.flags & REQUEST_SIGNAL ? wire_read(at) : 0;
+	bool streamed = request.flags & REQUEST_STREAM;
+	if (unlikely(!shape.rows || ckd_mul(&bytes, request.width, shape.rows) || (!bytes && shape.rows > 1) ||
+		     bytes > (streamed ? STREAM_MAX : piece_limit(channel->chunk, request.action))))
+		return protocol_fault("an overlong request");
+	size_t size = head + (streamed ? 0 : bytes * action_operands(request.action));
+	if (unlikely(status = channel_gather(channel, size)))
+		return status;
+	if (notice_length && unlikely(session->sender->received - session->sender->credited >= P2PRMA_INBOX_DEPTH))
+		return protocol_fault("a notice without credit");
+
+	enum refusal refusal = judge(session, request, shape);
+	bool fetches = request_fetches(request);
+	if ((unlikely(refusal) || fetches || notice_length) &&
+	    !reserve(session, REPLY_SIZE + (fetches && !streamed ? bytes : 0)))
+		return -EAGAIN;
+	if (notice_length && !streamed && !refusal && unlikely(!sender_reserve(session->sender, notice_length)))
+		refusal = REFUSED_MEMORY;
+	const char *data = channel->in + head;
+	channel->in += size;
+	if (streamed) {
+		session->stream.signal_add = signal_add;
+		memcpy(session->stream.notice, data - notice_length, notice_length);
+		begin_stream(session, request, shape, refusal);
+		return REQUEST_COST;
+	}
+	if (likely(!refusal))
+		run(session, request, shape, data);
+	finish(session, request, refusal, signal_add, data - notice_length);
+	return (int)bytes + REQUEST_COST;
+}
+
+static never_inline int execute_any(struct session *session, struct request request)
+{
+	if (request.action == ACTION_SYNC) {
+		session->asked = session->next;
+	} else if (request.action == ACTION_REPORTED) {
+		session->reported_before = request.offset;
+		session->reported_moves = request.width;
+	} else {
+		return execute(session, request);
+	}
+	session->channel->in += sizeof(request);
+	return REQUEST_COST;
+}
+
+/* The commonest two are spelled out, so that the compiler drops what they don't use. */
+static always_inline_ int serve_next(struct session *session)
+{
+	struct request request = request_read(session->channel->in);
+	if (request.flags || request.type_and_notice)
+		return execute_any(session, request);
+	if (request.action == P2PRMA_PUT)
+		return execute(session, (struct request){P2PRMA_PUT, .width = request.width, request.offset});
+	if (request.action == P2PRMA_GET)
+		return execute(session, (struct request){P2PRMA_GET, .width = request.width, request.offset});
+	return execute_any(session, request);
+}
+
+static void answer(struct session *session)
+{
+	bool done_due = session->told < session->asked || session->next - session->told >= UNANSWERED_MAX;
+	bool credit_due = load_relaxed(&session->sender->credit_due);
+	if ((done_due || credit_due) && !session_is_streaming_out(session) && reserve(session, 2 * REPLY_SIZE)) {
+		if (credit_due)
+			reply(session, REPLY_CREDIT, sender_take_credit(&session->owner->inbox, session->sender));
+		reply(session, REPLY_DONE, 0);
+		session->told = session->next;
+	}
+	session->blocked |= !send_replies(session);
+}
+
+int session_serve(struct session *session)
+{
+	struct channel *channel = session->channel;
+	uint64_t first = session->next;
+	ssize_t budget = STEP_BYTES;
+	int status = 0;
+	bool was_blocked = session->blocked;
+	session->blocked = false;
+	/* It answers what has arrived before it looks for more. */
+	for (bool more = !session->closing || session_is_streaming_out(session); more;) {
+		status = unlikely(session->stream.running) ? continue_stream(session)
+							   : channel_gather(channel, sizeof(struct request)) ?: serve_next(session);
+		more = status > 0 && (budget -= status) > 0 &&
+		       (session->stream.running || (channel_has_input(channel) && !session->closing));
+	}
+	bool worked = budget != (ssize_t)STEP_BYTES, faulty = status < 0 && status != -EAGAIN;
+	if (worked)
+		count_event(&session->counters, REQUESTS_SERVED, session->next - first);
+	/* Before the slot is let go, as it may read borrowed payloads. */
+	if (!faulty && (worked || was_blocked || session->closing || load_relaxed(&session->sender->credit_due)))
+		answer(session);
+	else if (faulty && channel->borrowed)
+		send_replies(session);
+	slots_let_go(&session->seat);
+	session->slot = nullptr;
+	if (faulty)
+		return status;
+	if (session->blocked && channel->broken)
+		return fault(ECONNRESET, "it left without reading its replies");
+	return worked;
+}

@@ -1,0 +1,133 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+/*
+ * The connections of a context, as sources of work that any thread may do.
+ *
+ * A source is cold, and then an event on its descriptors wakes the service thread; or it is hot, and polls visit it.
+ * Callers that poll regularly hold the lease. While it lasts, hot sources are left unarmed, and the service thread only
+ * checks on them at each tick. Idle ones go cold, so the cost of a poll does not grow with idle connections.
+ */
+#pragma once
+
+#include "base/common.h"
+
+#include <sys/epoll.h>
+
+/* Any of them may remove its source. */
+struct source_handlers {
+	/* Does a bounded amount of work, and returns whether there was any. `overdue`: none was done for a tick. */
+	bool (*step)(void *object, bool overdue);
+	/*
+	 * Arms its descriptors, looks for work once more, and returns whether it may go cold. A source without this,
+	 * such as a listener, is never hot, and only the service thread runs it, with no lock.
+	 */
+	bool (*arm)(void *object);
+	/* About twice a second. May be missing. */
+	void (*maintain)(void *object, uint64_t now);
+};
+
+/* Its memory stays a source until the loop closes, so a stale pointer leads only to a needless step. */
+struct source {
+	alignas(CACHE_LINE) pthread_mutex_t lock; /* The connection's own. */
+	const struct source_handlers *_Atomic handlers;
+	void *object;
+	void *_Atomic poller; /* The thread whose every poll should step it, or ANY_POLLER. Others seldom do. */
+	struct source *_Atomic next_hot;
+	struct source *previous_hot, *next_made, *next_free;
+	atomic_uint contenders; /* Pollers stand back for them, as a mutex is not fair. */
+	unsigned idle_ticks;
+	atomic_bool hot;
+	atomic_bool signalled; /* A descriptor has had an event. */
+	atomic_bool active;    /* It has had work since the last tick. */
+};
+
+#define ANY_POLLER ((void *)1)
+
+struct loop {
+	/* Read by every poll, and seldom written. */
+	struct source *_Atomic first_hot;
+	atomic_bool leased, stopping;
+	atomic_uint polls; /* Since the last tick, and only as many as matter. */
+
+	alignas(CACHE_LINE)
+		pthread_mutex_t lock; /* For the lists, the lease and the timer. Its holder takes no other. */
+	struct source *_Atomic last_made;
+	struct source *first_free;
+	uint64_t tick, timer;	      /* The delay that the timer was last set to, or 0 if it has gone off. */
+	_Atomic uint32_t *advertised; /* Tells peers on this host whether there is a lease. */
+	int epoll_fd, timer_fd;
+};
+
+/* A request waits up to two ticks after the last poll, and each tick interrupts some thread. */
+constexpr uint64_t TICK_MIN = 500 * MICROSECOND;
+constexpr uint64_t TICK_MAX = 2 * MILLISECOND;
+/* Callers hold the lease if they poll at least this often. */
+constexpr uint64_t POLL_GAP_MAX = 400 * MICROSECOND;
+
+int loop_open(struct loop *loop);
+void loop_close(struct loop *loop);
+
+/* Gives a cold source, locked if it is a connection's; or nullptr with a fault. */
+struct source *loop_add(struct loop *loop, const struct source_handlers *handlers, void *object);
+/* Under the source's lock, once its descriptors are unwatched. */
+void loop_remove(struct loop *loop, struct source *source);
+
+/* `events` has EPOLLET or EPOLLONESHOT, since the source may be busy when they come. */
+int loop_watch(struct loop *loop, int fd, uint32_t events, struct source *source);
+void loop_rewatch(struct loop *loop, int fd, uint32_t events, struct source *source);
+void loop_unwatch(struct loop *loop, int fd);
+
+/* Makes a source hot. If nobody polls, the service thread comes to it `soon`, or else at its next tick. */
+void loop_heat(struct loop *loop, struct source *source, bool soon);
+/* Under the source's lock: arms it, and makes it cold unless it has work. */
+void loop_cool(struct loop *loop, struct source *source);
+
+void loop_take_lease(struct loop *loop);
+/* Ends the lease and cools all that it can. The service thread sees to the rest. */
+void loop_hand_over(struct loop *loop);
+/* Under the loop's lock. */
+void loop_set_timer(struct loop *loop, uint64_t delay);
+
+/* A walk that others change the list under may meet a source twice, or one that has left. It misses none that stays. */
+#define for_each_hot(source, loop)                                                                                     \
+	for (struct source *source = load_acquire(&(loop)->first_hot); source; source = load_acquire(&source->next_hot))
+
+void source_lock_contended(struct source *source);
+
+static inline void source_lock(struct source *source)
+{
+	if (unlikely(pthread_mutex_trylock(&source->lock)))
+		source_lock_contended(source);
+}
+
+static inline bool source_try_lock(struct source *source)
+{
+	return !load_relaxed(&source->contenders) && !pthread_mutex_trylock(&source->lock);
+}
+
+static inline void source_unlock(struct source *source)
+{
+	pthread_mutex_unlock(&source->lock);
+}
+
+static inline void source_note_work(struct source *source)
+{
+	store_relaxed(&source->active, true);
+}
+
+static inline bool source_take_signal(struct source *source)
+{
+	return load_relaxed(&source->signalled) && atomic_exchange(&source->signalled, false);
+}
+
+/* Steps a hot source, unless another thread is at it. Returns whether there was work. */
+static inline bool source_step(struct source *source, bool overdue)
+{
+	if (!source_try_lock(source))
+		return false;
+	const struct source_handlers *handlers = load_acquire(&source->handlers); /* Pairs with loop_add. */
+	bool worked = handlers && handlers->arm && handlers->step(source->object, overdue);
+	if (worked)
+		source_note_work(source);
+	source_unlock(source);
+	return worked;
+}

@@ -1,0 +1,1 @@
+sources += files('event.c', 'loop.c', 'service.c', 'wait.c')

@@ -1,0 +1,179 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+#include "progress/service.h"
+
+#include "progress/wait.h"
+
+#include <linux/sched/types.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+constexpr uint64_t MAINTENANCE_PERIOD = 500 * MILLISECOND;
+constexpr uint64_t SPIN_TIME = 50 * MICROSECOND; /* A few times what it costs to sleep and be woken. */
+constexpr unsigned IDLE_TICKS_MAX = 16;
+
+static void maintain_all(struct loop *loop, uint64_t now)
+{
+	/* Pairs with loop_add, as does the load of the handlers. */
+	for (struct source *source = load_acquire(&loop->last_made); source; source = source->next_made) {
+		const struct source_handlers *handlers = load_acquire(&source->handlers);
+		if (!handlers || !handlers->maintain)
+			continue;
+		if (!handlers->arm) {
+			handlers->maintain(source->object, now);
+			continue;
+		}
+		/* Its holder may be waiting for a GPU, or have been preempted. */
+		struct timespec until = to_timespec(clock_now() + MILLISECOND);
+		atomic_fetch_add(&source->contenders, 1);
+		bool locked = !pthread_mutex_clocklock(&source->lock, CLOCK_MONOTONIC, &until);
+		atomic_fetch_sub(&source->contenders, 1);
+		if (locked && load_acquire(&source->handlers) == handlers)
+			handlers->maintain(source->object, now);
+		if (locked)
+			source_unlock(source);
+	}
+}
+
+/* Sees to the sources that their pollers have left alone. Returns whether callers have stopped polling. */
+static bool tick(struct loop *loop)
+{
+	pthread_mutex_lock(&loop->lock);
+	bool whole = loop->timer >= TICK_MIN;
+	bool polled = !whole || atomic_exchange(&loop->polls, 0) >= loop->timer / POLL_GAP_MAX;
+	loop->timer = 0;
+	bool leased = load_relaxed(&loop->leased);
+	if (leased && whole)
+		loop->tick = polled ? MIN(loop->tick + loop->tick / 4, TICK_MAX) : TICK_MIN;
+	if ((leased && polled) || load_relaxed(&loop->first_hot))
+		loop_set_timer(loop, loop->tick);
+	pthread_mutex_unlock(&loop->lock);
+	if (!whole)
+		return false;
+	for_each_hot(source, loop)
+	{
+		source->idle_ticks = atomic_exchange(&source->active, false) ? 0 : source->idle_ticks + 1;
+		void *poller = load_relaxed(&source->poller);
+		if (source->idle_ticks && poller && poller != ANY_POLLER)
+			source_step(source, true);
+		if (source->idle_ticks >= IDLE_TICKS_MAX && source_try_lock(source)) {
+			loop_cool(loop, source);
+			source_unlock(source);
+		}
+	}
+	return leased && !polled;
+}
+
+/* Returns whether the lease has lapsed. */
+static bool take_events(struct loop *loop, int timeout_ms, bool *worked)
+{
+	struct epoll_event events[64];
+	bool lapsed = false;
+	int count = epoll_wait(loop->epoll_fd, events, array_length(events), timeout_ms);
+	for (int i = 0; i < count; i++) {
+		struct source *source = events[i].data.ptr;
+		if (!source) {
+			lapsed = tick(loop);
+			continue;
+		}
+		const struct source_handlers *handlers = load_acquire(&source->handlers); /* Pairs with loop_add. */
+		if (handlers && handlers->arm) {
+			store_relaxed(&source->signalled, true);
+			loop_heat(loop, source, false);
+			*worked |= source_step(source, false);
+		} else if (handlers) {
+			handlers->step(source->object, false);
+		}
+	}
+	return lapsed;
+}
+
+/* More work often follows, so it is worth spinning, but only on a core that no other thread wants. */
+static bool may_spin(struct service *service, uint64_t now)
+{
+	if (now < service->next_spin)
+		return false;
+	uint64_t away = cpu_yield(now);
+	if (away)
+		service->next_spin = now + 100 * away;
+	return !away;
+}
+
+static void *service_thread(void *argument)
+{
+	struct service *service = argument;
+	struct loop *loop = service->loop;
+	/* From Linux 6.12, a short slice lets it preempt a computing thread when it wakes. */
+	struct sched_attr policy = {};
+	if (!syscall(SYS_sched_getattr, 0, &policy, sizeof(policy), 0) && policy.sched_policy == SCHED_OTHER) {
+		policy.sched_runtime = 100 * MICROSECOND;
+		syscall(SYS_sched_setattr, 0, &policy, 0);
+	}
+	if (service->life)
+		pthread_mutex_lock(service->life);
+	sem_post(&service->started);
+
+	bool awake = false;
+	for (uint64_t now = clock_now(), last_work = 0; !atomic_load(&loop->stopping);) {
+		bool worked = false;
+		int patience_ms = (int)((MAX(service->next_maintenance, now) - now) / MILLISECOND) + 1;
+		if (take_events(loop, awake ? 0 : patience_ms, &worked))
+			loop_hand_over(loop);
+		bool serving = !load_relaxed(&loop->leased);
+		for_each_hot(source, loop) worked |= serving && source_step(source, false);
+		now = clock_now();
+		if (now >= service->next_maintenance) {
+			service->next_maintenance = now + MAINTENANCE_PERIOD;
+			maintain_all(loop, now);
+		}
+		last_work = worked ? now : last_work;
+		awake = serving && (worked || (now - last_work < SPIN_TIME && may_spin(service, now)));
+		if (!awake && !load_relaxed(&loop->leased))
+			loop_hand_over(loop);
+	}
+	if (service->life)
+		pthread_mutex_unlock(service->life);
+	return nullptr;
+}
+
+int service_start(struct service *service, struct loop *loop, pthread_mutex_t *life, const struct options *options)
+{
+	*service = (struct service){.loop = loop, .life = life, .next_maintenance = clock_now() + MAINTENANCE_PERIOD};
+	sem_init(&service->started, 0, 0);
+	sigset_t all;
+	sigfillset(&all);
+	/* Blocked, a fault in a region's memory would kill the process without running its handler. */
+	sigdelset(&all, SIGBUS);
+	sigdelset(&all, SIGSEGV);
+	pthread_attr_t attributes;
+	pthread_attr_init(&attributes);
+	const cpu_set_t *cpus = options->has_service_cpus ? &options->service_cpus : nullptr;
+	errno = pthread_attr_setsigmask_np(&attributes, &all)
+			?: pthread_attr_setaffinity_np(&attributes, cpus ? sizeof(*cpus) : 0, cpus ?: &(cpu_set_t){})
+				   ?: pthread_create(&service->thread, &attributes, service_thread, service);
+	int status = errno == EINVAL ? fault(EINVAL, "option service_cpus: this process may run on none of those CPUs")
+		     : errno	     ? system_fault("start the service thread")
+				     : 0;
+	pthread_attr_destroy(&attributes);
+	if (status) {
+		service->loop = nullptr;
+		return status;
+	}
+	while (sem_wait(&service->started))
+		;
+	pthread_setname_np(service->thread, "p2prma");
+	return 0;
+}
+
+void service_stop(struct service *service)
+{
+	struct loop *loop = service->loop;
+	if (!loop)
+		return;
+	atomic_store(&loop->stopping, true);
+	pthread_mutex_lock(&loop->lock);
+	loop_set_timer(loop, 1);
+	pthread_mutex_unlock(&loop->lock);
+	pthread_join(service->thread, nullptr);
+	service->loop = nullptr;
+}

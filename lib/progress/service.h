@@ -1,0 +1,20 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+/* A context's service thread, which does the loop's work when no caller does, and otherwise stays out of the way. */
+#pragma once
+
+#include "base/options.h"
+#include "progress/loop.h"
+
+#include <semaphore.h>
+
+struct service {
+	struct loop *loop; /* nullptr unless the thread runs. */
+	pthread_mutex_t *life;
+	pthread_t thread;
+	sem_t started;
+	uint64_t next_maintenance, next_spin;
+};
+
+/* Returns once the thread holds `life`, which may be nullptr. It does so for as long as it lives. */
+int service_start(struct service *service, struct loop *loop, pthread_mutex_t *life, const struct options *options);
+void service_stop(struct service *service);

@@ -1,0 +1,146 @@
+/* SPDX-License-Identifier: BSD-3-Clause */
+#include "progress/wait.h"
+
+#include <sched.h>
+
+constexpr unsigned POLLS_FOR_LEASE = 3;
+constexpr unsigned THOROUGH_EVERY = 128; /* Such a poll steps every hot source. */
+constexpr unsigned CLOCK_EVERY = 32;	 /* Idle polls. */
+
+/* A wait spins for a few times what it costs to sleep and be woken, or less if spinning has not been paying. */
+constexpr uint64_t SPIN_MAX = 200 * MICROSECOND;
+constexpr uint64_t SPIN_MIN = 25 * MICROSECOND;
+constexpr uint64_t YIELD_AFTER = 20 * MICROSECOND;
+constexpr uint64_t TIGHT_GAP = 3 * MICROSECOND; /* A caller that polls this often does nothing else. */
+/* How long a yield takes if another thread ran, and if that one computed. */
+constexpr uint64_t SWITCHED = 3 * MICROSECOND / 2;
+constexpr uint64_t COMPUTED = 500 * MICROSECOND;
+
+static thread_local struct poller {
+	unsigned polls, regular_polls, idle_polls, long_yields;
+	uint64_t polled_at, idle_at, yielded_at;
+	uint64_t outrun_until; /* Till then, a yield would only hand a whole time slice to a computing thread. */
+	bool crowded;	       /* Another thread ran during the last yield. */
+	bool slept_long;
+} this_poller;
+
+unsigned *thread_polls()
+{
+	return &this_poller.polls;
+}
+
+uint64_t cpu_yield(uint64_t now)
+{
+	sched_yield();
+	uint64_t away = clock_now() - now;
+	return away > SWITCHED ? away : 0;
+}
+
+/*
+ * What is waited for may need this very core, so an idle poller yields now and then, and at every poll while that lets
+ * others run. Several long yields in a row show a thread that computes. A waiter never looks like one, as it yields or
+ * soon sleeps, so the rule settles when all follow it.
+ */
+static void share_core(struct poller *self, uint64_t now, uint64_t idle_since)
+{
+	if (now < self->outrun_until || (!self->crowded && now - MAX(idle_since, self->yielded_at) < YIELD_AFTER))
+		return;
+	uint64_t away = cpu_yield(now);
+	self->idle_at = self->yielded_at = now + away;
+	self->long_yields = away > COMPUTED ? self->long_yields + 1 : away ? 0 : self->long_yields;
+	bool outrun = away > COMPUTED && self->long_yields >= 3;
+	self->crowded = away && !outrun;
+	if (outrun)
+		self->outrun_until = now + 50 * away;
+}
+
+static void ask_for_lease(struct loop *loop, struct poller *self)
+{
+	uint64_t now = clock_now();
+	self->regular_polls = now - self->polled_at < POLL_GAP_MAX ? self->regular_polls + 1 : 0;
+	self->polled_at = now;
+	if (self->regular_polls >= POLLS_FOR_LEASE)
+		loop_take_lease(loop);
+}
+
+/* Returns whether there was work. */
+static always_inline_ bool poll_once(struct loop *loop, struct poller *self)
+{
+	unsigned polls = load_relaxed(&loop->polls);
+	if (unlikely(polls < TICK_MAX / POLL_GAP_MAX))
+		store_relaxed(&loop->polls, polls + 1);
+	if (unlikely(!load_relaxed(&loop->leased)))
+		ask_for_lease(loop, self);
+	bool thorough = ++self->polls % THOROUGH_EVERY == 0, worked = false;
+	for_each_hot(source, loop)
+	{
+		void *poller = load_relaxed(&source->poller);
+		if (poller == ANY_POLLER || poller == this_thread() || thorough)
+			worked |= source_step(source, false);
+	}
+	return worked;
+}
+
+/* A caller that polls in a tight loop is waiting, though it can't be put to sleep. */
+static always_inline_ void note_poll(struct poller *self, bool worked)
+{
+	self->idle_polls = worked ? 0 : self->idle_polls + 1;
+	if (likely(worked || (self->idle_polls % CLOCK_EVERY && !self->crowded)))
+		return;
+	uint64_t now = clock_now(), gap = (now - self->idle_at) / (self->crowded ? 1 : CLOCK_EVERY);
+	self->idle_at = now;
+	if (gap < TIGHT_GAP && (self->crowded || self->idle_polls > CLOCK_EVERY))
+		share_core(self, now, 0);
+}
+
+void loop_progress(struct loop *loop)
+{
+	struct poller *self = &this_poller;
+	note_poll(self, poll_once(loop, self));
+}
+
+bool loop_wait(struct loop *loop, struct event_count *event, enum readiness (*check)(void *), void *argument,
+	       int timeout_ms)
+{
+	struct poller *self = &this_poller;
+	uint64_t deadline = 0, idle_since = 0;
+	for (unsigned spins = 1;; spins++) {
+		enum readiness readiness = check(argument);
+		if (readiness == READY)
+			return true;
+		bool served = poll_once(loop, self), worked = served || readiness == ADVANCING;
+		if (!timeout_ms) {
+			note_poll(self, worked);
+			return served && check(argument) == READY;
+		}
+		if (worked)
+			idle_since = 0;
+		else
+			cpu_relax();
+		if (spins % CLOCK_EVERY && (worked || !self->crowded))
+			continue;
+
+		uint64_t now = clock_now();
+		if (!deadline)
+			deadline = timeout_ms < 0 ? INT64_MAX : now + (uint64_t)timeout_ms * MILLISECOND;
+		if (now >= deadline)
+			return check(argument) == READY;
+		idle_since = idle_since ?: now;
+		if (now - idle_since < (self->slept_long || now < self->outrun_until ? SPIN_MIN : SPIN_MAX)) {
+			if (!worked)
+				share_core(self, now, idle_since);
+			continue;
+		}
+
+		uint32_t ticket = event_count_prepare(event);
+		loop_hand_over(loop);
+		readiness = check(argument);
+		if (readiness == READY)
+			return true;
+		if (readiness == NOT_READY)
+			event_count_sleep(event, ticket, deadline);
+		self->slept_long = clock_now() - now > 2 * SPIN_MAX;
+		self->regular_polls = 0;
+		idle_since = 0;
+	}
+}
