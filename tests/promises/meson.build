@@ -1,0 +1,17 @@
+promises = {
+  'actions': every_path,
+  'cancellation': every_path,
+  'dead_owners': ['shm'],
+  'doorbells': ['verbs'],
+  'effort': every_path,
+  'overlap': every_path,
+  'room': every_path,
+  'sentences': every_path,
+  'waiters': every_path,
+}
+foreach name, paths : promises
+  program = executable(name, name + '.c', dependencies: harness_dep)
+  foreach path : paths
+    test('promises-' + name + '-' + path, program, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test)
+  endforeach
+endforeach
