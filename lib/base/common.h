@@ -92,7 +92,9 @@ static inline uint64_t align_up(uint64_t value, uint64_t unit)
 static inline bool range_fits(size_t offset, size_t length, size_t size)
 {
 	size_t end;
-	return likely(!ckd_add(&end, offset, length)) && likely(end <= size);
+	if (unlikely(ckd_add(&end, offset, length)))
+		return false;
+	return likely(end <= size);
 }
 
 /* Starts to take a cache line away from the other cores. */

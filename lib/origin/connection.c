@@ -47,7 +47,7 @@ static void forget_connection(struct link *link)
 	link->dialing = link->blocked = link->report_due = false;
 	link->requests = link->acknowledged = link->answer_expected = FIRST_REQUEST;
 	link->untracked = link->transfers_end = link->last_write = link->awaited = link->fence = (struct mark){};
-	link->key = link->reads_end = link->receive_left = link->held_since = 0;
+	link->key = link->receive_left = link->held_since = 0;
 	link->credits = P2PRMA_INBOX_DEPTH;
 }
 
@@ -206,7 +206,9 @@ bool link_step(struct link *link)
 	if (link->blocked || has_unsent(link) || link->answer_expected < link->awaited.requests ||
 	    link->channel->moves_done < link->awaited.moves)
 		link_end_burst(link);
+	uint64_t moves_done = link->channel->moves_done;
 	int status = link_receive(link);
+	worked |= link->channel->moves_done != moves_done;
 	if (unlikely(status < 0)) {
 		cause_set("%s was lost, and with it the outcome of what was under way: %s",
 			  link->path == PATH_SHM ? "the process" : "the connection", last_cause());
@@ -249,7 +251,7 @@ static void review(struct link *link)
 		      maps && idle && link->failures == link->failures_reported ? link->hazard : nullptr);
 
 	bool polled = pushing || has_unsent(link) || link->wants_credit || link->acknowledged < link->answer_expected ||
-		      !link_has_reached(link, link->awaited) || (link->reads_end && !idle);
+		      !link_has_reached(link, link->awaited);
 	store_relaxed(&link->source->poller, polled ? link->thread : nullptr);
 
 	bool news = link->failure.status || link_has_room_news(link);

@@ -154,9 +154,7 @@ static size_t move_row(struct link *link, struct transfer *transfer)
 		return 0;
 	transfer->issued += taken;
 	transfer->end.moves = channel->moves_posted;
-	if (get)
-		link->reads_end = channel->moves_posted;
-	else
+	if (!get)
 		link->last_write = (struct mark){link->requests, channel->moves_posted};
 	return MIN(taken, RECORD_DATA_MAX); /* The NIC copies anything larger. */
 }
@@ -242,7 +240,8 @@ static size_t finish(struct link *link, struct transfer *transfer)
 	if (end->requests && transfer->operation.tile.action == P2PRMA_PUT)
 		end->moves = 0; /* The answer to its request covers them. */
 	link->transfers_end = later_mark(link->transfers_end, *end);
-	if (transfer->operation.cookie) /* Entries retire in order. */
+	/* Entries retire in order. A moved get may have to be copied out of a bounce buffer. */
+	if (transfer->operation.cookie || (end->moves && transfer->operation.tile.action == P2PRMA_GET))
 		link->awaited = later_mark(link->awaited, link->transfers_end);
 	if (transfer->awaited)
 		await_end(link, transfer->fenced);

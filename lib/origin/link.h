@@ -80,7 +80,6 @@ struct link {
 	uint64_t requests, acknowledged;
 	uint64_t answer_expected;  /* The owner will tell when so many have finished. */
 	struct mark untracked;	   /* The end of the last request, and move, that has no pending entry. */
-	uint64_t reads_end;	   /* Past the last moved get. */
 	struct mark last_write;	   /* Past the last moved put, and the requests before it. */
 	struct mark transfers_end; /* Of those that have been issued. */
 	struct mark awaited, fence;
@@ -157,7 +156,7 @@ static inline bool link_has_reached(const struct link *link, struct mark mark)
 static inline struct mark link_end(const struct link *link)
 {
 	uint64_t writes = link->requests == link->last_write.requests ? link->last_write.moves : 0;
-	return (struct mark){link->requests, MAX(link->reads_end, writes)};
+	return (struct mark){link->requests, MAX(MAX(link->transfers_end.moves, link->awaited.moves), writes)};
 }
 
 static inline bool link_is_idle(const struct link *link)

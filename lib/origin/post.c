@@ -231,7 +231,7 @@ static always_inline_ p2prma_op contiguous(unsigned action, p2prma_remote *remot
 	int p2prma_##name(p2prma_queue *queue, p2prma_remote *remote, size_t offset, pointer local, size_t length)     \
 	{                                                                                                              \
 		const p2prma_op op = contiguous(action, remote, offset, local, length, 0);                             \
-		if (likely(length <= COPY_INLINE_MAX) && try_post(queue, &op, false, false))                           \
+		if (likely(length - 1 < COPY_INLINE_MAX) && try_post(queue, &op, false, false))                        \
 			return 0;                                                                                      \
 		return any_##name(queue, remote, offset, local, length);                                               \
 	}
@@ -371,7 +371,7 @@ static never_inline int submit(p2prma_queue *queue, const p2prma_op *ops, size_t
 
 int p2prma_submit(p2prma_queue *queue, const p2prma_op *ops, size_t count)
 {
-	bool small = likely(count == 1) && likely(queue) && likely(ops) && likely(ops->count <= COPY_INLINE_MAX) &&
+	bool small = likely(count == 1) && likely(queue) && likely(ops) && likely(ops->count - 1 < COPY_INLINE_MAX) &&
 		     likely(is_contiguous(ops)) && likely(!(ops->signal_add | ops->notice_length)) &&
 		     likely(!queue->refused) && !ready_fd_is_open(&queue->table.ready);
 	if (small && (ops->action == P2PRMA_PUT	  ? try_submit_as(queue, P2PRMA_PUT, ops, false, true)
