@@ -74,6 +74,7 @@ void loop_heat(struct loop *loop, struct source *source, bool soon)
 {
 	pthread_mutex_lock(&loop->lock);
 	source_note_work(source);
+	atomic_store(&source->heated, true); /* Pairs with loop_cool. */
 	if (!load_relaxed(&source->hot)) {
 		struct source *first = load_relaxed(&loop->first_hot);
 		if (first)
@@ -91,11 +92,11 @@ void loop_cool(struct loop *loop, struct source *source)
 {
 	const struct source_handlers *handlers = load_acquire(&source->handlers); /* Pairs with loop_add. */
 	/* Pairs with loop_heat: the source sees what that caller changed, or stays hot. */
-	atomic_exchange(&source->active, false);
+	atomic_exchange(&source->heated, false);
 	if (handlers && handlers->arm && !handlers->arm(source->object))
 		return;
 	pthread_mutex_lock(&loop->lock);
-	if (!load_relaxed(&source->active))
+	if (!load_relaxed(&source->heated))
 		make_cold(loop, source);
 	pthread_mutex_unlock(&loop->lock);
 }

@@ -36,6 +36,7 @@ struct source {
 	atomic_uint contenders; /* Pollers stand back for them, as a mutex is not fair. */
 	unsigned idle_ticks;
 	atomic_bool hot;
+	atomic_bool heated; /* Since it last began to cool. */
 	atomic_bool signalled; /* A descriptor has had an event. */
 	atomic_bool active;    /* It has had work since the last tick. */
 };
