@@ -28,7 +28,7 @@ public_include = include_directories('../include')
 internal_include = [public_include, include_directories('.')]
 
 # The static library is merged from machine code. Vectorising a structure's fields stalls the loads that follow.
-tuning = cc.get_supported_arguments('-fno-lto', '-fno-tree-slp-vectorize')
+tuning = cc.get_supported_arguments('-fno-lto', '-mtls-dialect=gnu2', '-fno-plt', '-fno-tree-slp-vectorize')
 
 internal = static_library(
   'p2prma-internal',

@@ -184,14 +184,13 @@ void remote_detach(p2prma_remote *remote)
 {
 	if (load_relaxed(&remote->attachment) != ATTACHED)
 		return;
-	if (load_relaxed(&remote->reach))
+	if (remote->joined)
 		slot_leave(remote->slot, remote->target.key);
 	if (remote->window)
 		window_release(remote->window);
 	free(remote->ticket);
 	remote->window = nullptr;
 	remote->ticket = nullptr;
-	store_relaxed(&remote->reach, 0);
 	store_relaxed(&remote->attachment, NEVER_ATTACHED);
 }
 

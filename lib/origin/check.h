@@ -2,7 +2,7 @@
 /* The pipeline's first step: turns a caller's descriptor into an operation, or refuses it. */
 #pragma once
 
-#include "origin/peer.h"
+#include "origin/direct.h"
 #include "owner/owner.h"
 
 /*
@@ -70,15 +70,19 @@ static always_inline_ int check_buffers(struct owner *owner, const p2prma_op *op
 	return explain ? check_gpu_buffers(owner, op, tile, local_extent) : -EOPNOTSUPP;
 }
 
-static always_inline_ int check_target(const struct operation *operation, bool explain)
+static always_inline_ int check_target(struct operation *operation, bool explain)
 {
 	const p2prma_remote *remote = operation->remote;
 	const struct tile *tile = &operation->tile;
-	if (unlikely(!range_fits(operation->offset, operation->extent, remote->length)))
+	unsigned rights = action_rights(tile->action, tile->previous);
+	/* Pairs with the store in direct_run. What is in reach is also in range, and has the rights. */
+	operation->in_reach = is_mapped(operation, load_acquire(&remote->reach[rights]));
+	if (!operation->in_reach && unlikely(!range_fits(operation->offset, operation->extent, remote->length)))
 		return refuse(ERANGE, "%zu bytes at offset %zu are outside the region, which has %zu",
 			      operation->extent, operation->offset, remote->length);
-	unsigned lacking = action_rights(tile->action, tile->previous) & ~remote->flags;
-	if (action_is_atomic(tile->action) && unlikely(remote->flags & HANDLE_GPU) && tile->width)
+	unsigned lacking = operation->in_reach ? 0 : rights & ~remote->flags;
+	if (action_is_atomic(tile->action) && !operation->in_reach && unlikely(remote->flags & HANDLE_GPU) &&
+	    tile->width)
 		return refuse(EOPNOTSUPP, "atomics run on a CPU, so their remote region can't be device or managed "
 					  "memory; use pinned memory");
 	if (unlikely(lacking) && tile->width)
@@ -105,7 +109,7 @@ static always_inline_ int check(struct owner *owner, const p2prma_op *op, bool s
 		return refuse(EINVAL, "the descriptor's reserved fields must be zero");
 	if (unlikely(!op->remote))
 		return refuse(EINVAL, "the remote is NULL");
-	if (unlikely(op->remote->host != owner->host))
+	if (unlikely(op->remote->owner != owner))
 		return refuse(EINVAL, "the remote and the queue belong to different contexts");
 	operation->tile.action = (uint8_t)op->action;
 	operation->tile.type = (uint8_t)op->type;

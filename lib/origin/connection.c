@@ -138,11 +138,13 @@ void link_begin_post(struct link *link)
 	if (polls == link->burst_poll)
 		return;
 	uint64_t posts = link_posts(link);
-	link->long_bursts = posts - link->burst_start >= policies[link->path].long_burst;
+	link->long_bursts = !link->lone_flush && posts - link->burst_start >= policies[link->path].long_burst;
 	link->eager_sends = policies[link->path].eager_sends[link->long_bursts];
 	link->burst_poll = polls;
 	link->burst_start = posts;
 	link->kernel_copies = 0;
+	link->flush_likely = link->lone_flush;
+	link->lone_flush = false;
 }
 
 static void grow_wary(struct link *link)
@@ -172,6 +174,8 @@ void link_send_or_hold(struct link *link, bool prompt)
 	source_note_work(link->source);
 	if (!has_unsent(link))
 		return;
+	prompt |= link->flush_likely;
+	link->flush_likely = false;
 	bool wary = link->wary_posts;
 	link->wary_posts -= wary;
 	/* An event loop is about to sleep. */
@@ -203,9 +207,10 @@ bool link_step(struct link *link)
 		link_unmap_gpu_memory(link, false);
 	if (!STAILQ_EMPTY(&link->backlog))
 		worked |= link_issue(link, STEP_BYTES);
-	if (link->blocked || has_unsent(link) || link->answer_expected < link->awaited.requests ||
-	    link->channel->moves_done < link->awaited.moves)
+	bool sending = link->blocked || has_unsent(link) || link->answer_expected < link->awaited.requests;
+	if (sending || link->channel->moves_done < link->awaited.moves)
 		link_end_burst(link);
+	worked |= sending && !link->blocked;
 	uint64_t moves_done = link->channel->moves_done;
 	int status = link_receive(link);
 	worked |= link->channel->moves_done != moves_done;
@@ -217,17 +222,6 @@ bool link_step(struct link *link)
 	if (worked || status)
 		source_note_work(link->source);
 	return worked || status;
-}
-
-static bool first_has_finished(const struct link *link)
-{
-	return link->retired < link->appended && link_has_reached(link, pending_at(link, link->retired)->end);
-}
-
-bool link_has_room_news(const struct link *link)
-{
-	return unlikely(link->wants_room || link->wants_credit) && (link_has_room(link) || first_has_finished(link)) &&
-	       (link->wants_room || link->credits);
 }
 
 static bool has_completion(struct link *link)
@@ -255,8 +249,8 @@ static void review(struct link *link)
 	store_relaxed(&link->source->poller, polled ? link->thread : nullptr);
 
 	bool news = link->failure.status || link_has_room_news(link);
-	bool needs_user =
-		news || first_has_finished(link) || (link->in_use && idle) || (link->dial_awaited && !link->dialing);
+	bool needs_user = news || link_first_has_finished(link) || (link->in_use && idle) ||
+			  (link->dial_awaited && !link->dialing);
 	if (!needs_user) {
 		store_relaxed(&link->needs_user, false);
 	} else if (!load_relaxed(&link->needs_user)) {
@@ -305,7 +299,8 @@ static bool step(void *object, bool overdue)
 	bool worked = link_step(link);
 	if (overdue && worked)
 		link->thread = ANY_POLLER;
-	review(link);
+	if (worked)
+		review(link);
 	return worked;
 }
 

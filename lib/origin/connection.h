@@ -34,5 +34,14 @@ void link_send_or_hold(struct link *link, bool prompt);
 /* Sends what has been held. */
 void link_end_burst(struct link *link);
 
+static inline bool link_first_has_finished(const struct link *link)
+{
+	return link->retired < link->appended && link_has_reached(link, pending_at(link, link->retired)->end);
+}
+
 /* Whether what p2prma_submit refused would be taken now. */
-bool link_has_room_news(const struct link *link);
+static inline bool link_has_room_news(const struct link *link)
+{
+	return unlikely(link->wants_room || link->wants_credit) &&
+	       (link_has_room(link) || link_first_has_finished(link)) && (link->wants_room || link->credits);
+}

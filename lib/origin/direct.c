@@ -122,7 +122,7 @@ static never_inline bool move_tile(const p2prma_remote *remote, size_t offset, c
 int direct_enter(_Atomic uint64_t *hazard, const p2prma_remote *remote)
 {
 	slot_join(remote->slot, remote->target.key);
-	if (hazard_set(hazard, remote))
+	if (hazard_set(hazard, remote) && owner_lives(remote))
 		return 0;
 	direct_leave(hazard, remote);
 	return direct_fault(remote);
@@ -142,8 +142,11 @@ int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, c
 		return status;
 	if (remote->mapped_length && load_relaxed(&remote->mapped_uses) < USES_TO_JOIN &&
 	    atomic_fetch_add(&remote->mapped_uses, 1) == USES_TO_JOIN - 1 &&
-	    slot_join(remote->slot, remote->target.key))
-		store_release(&remote->reach, remote->mapped_length); /* Pairs with the load in post_unlocked. */
+	    slot_join(remote->slot, remote->target.key)) {
+		remote->joined = true;
+		for (unsigned rights = 1; rights <= RIGHTS_MASK; rights++) /* Pairs with the load in check_target. */
+			store_release(&remote->reach[rights], rights & ~remote->flags ? 0 : remote->mapped_length);
+	}
 	if (unlikely(piece->gpu))
 		status = gpu_apply(piece, base + offset);
 	else if (piece->width && base)

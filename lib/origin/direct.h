@@ -13,14 +13,15 @@ static always_inline_ bool owner_lives(const p2prma_remote *remote)
 }
 
 /*
- * For a remote that has joined its slot. Returns whether the region and its owner are still there, and then the region
+ * For a remote that has joined its slot. Returns whether the region is still there, and then the region
  * stays until hazard_clear, which follows either way.
  */
 static always_inline_ bool hazard_set(_Atomic uint64_t *hazard, const p2prma_remote *remote)
 {
-	store_relaxed(hazard, remote->target.key);
+	uint64_t key = remote->target.key;
+	store_relaxed(hazard, key);
 	atomic_signal_fence(memory_order_seq_cst); /* Pairs with the membarrier in the owner's slot_revoke. */
-	return likely(load_relaxed(&remote->slot->key) == remote->target.key) && owner_lives(remote);
+	return likely(load_relaxed(&remote->slot->key) == key);
 }
 
 static always_inline_ void hazard_clear(_Atomic uint64_t *hazard)

@@ -7,17 +7,22 @@
 /* The owner can start on a stream before all of it has come. */
 constexpr size_t RECORD_DATA_MAX = 16 * KIB;
 
-/* The header for a piece of an operation. `last` adds the signal and the notice, and asks for a cookie's answer. */
-static always_inline_ struct request request_for(const struct link *link, const struct operation *operation,
-						 const struct tile *piece, size_t offset, bool last)
+/* The flags that depend on what the link has sent before. */
+static always_inline_ unsigned link_flags(const struct link *link, const struct target *target)
 {
-	const struct target *target = &operation->remote->target;
+	return (link->key != target->key || link->slot != target->slot ? REQUEST_REGION : 0) |
+	       (link->flush_likely ? REQUEST_ANSWER : 0);
+}
+
+/* The header for a piece of an operation. `last` adds the signal and the notice, and asks for a cookie's answer. */
+static always_inline_ struct request request_for(const struct operation *operation, const struct tile *piece,
+						 size_t offset, bool last, unsigned extra_flags)
+{
 	/* After a large signalling put, the caller is likely to want its source back. */
 	bool answered = operation->cookie || (operation->signals && tile_bytes(piece) > P2PRMA_COPY_MAX);
-	unsigned flags = (link->key != target->key || link->slot != target->slot ? REQUEST_REGION : 0) |
-			 (piece->rows > 1 ? REQUEST_ROWS : 0) | (last && operation->signals ? REQUEST_SIGNAL : 0) |
-			 (piece->previous ? REQUEST_FETCH : 0) | (operation->cookie ? REQUEST_COOKIE : 0) |
-			 (last && answered ? REQUEST_ANSWER : 0);
+	unsigned flags = extra_flags | (piece->rows > 1 ? REQUEST_ROWS : 0) |
+			 (last && operation->signals ? REQUEST_SIGNAL : 0) | (piece->previous ? REQUEST_FETCH : 0) |
+			 (operation->cookie ? REQUEST_COOKIE : 0) | (last && answered ? REQUEST_ANSWER : 0);
 	return (struct request){
 		.action = piece->action,
 		.flags = (uint8_t)flags,
@@ -106,9 +111,10 @@ static always_inline_ void track(struct link *link, const struct operation *oper
 }
 
 /* An operation that is_one_record. False: the channel has no room. */
-static always_inline_ bool emit_record(struct link *link, const struct operation *operation, bool may_reserve)
+static always_inline_ bool emit_record(struct link *link, const struct operation *operation, unsigned extra_flags,
+				       bool may_reserve)
 {
-	struct request request = request_for(link, operation, &operation->tile, operation->offset, true);
+	struct request request = request_for(operation, &operation->tile, operation->offset, true, extra_flags);
 	size_t size = record_size(request, &operation->tile);
 	if (unlikely(channel_room(link->channel) < size) && !(may_reserve && channel_reserve(link->channel, size)))
 		return false;

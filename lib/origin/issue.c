@@ -86,7 +86,8 @@ static size_t send_request(struct link *link, struct transfer *transfer, const s
 	size_t bytes = tile_bytes(piece);
 	/* A GPU may yet fail to give the bytes that the signal would vouch for. */
 	bool last = bytes == bytes_left(transfer) && !(piece->gpu && announces(operation));
-	struct request request = request_for(link, operation, piece, operation->offset + skipped, last);
+	struct request request = request_for(operation, piece, operation->offset + skipped, last,
+					     link_flags(link, &operation->remote->target));
 	request.flags |= (streamed ? REQUEST_STREAM : 0) | (transfer->end.requests ? REQUEST_CONTINUES : 0) |
 			 (last && operation->signals && transfer->route < ROUTE_SERVED ? REQUEST_ANSWER : 0);
 	if (!channel_reserve(link->channel, record_size(request, piece)))

@@ -51,7 +51,7 @@ struct transfer {
 };
 
 /* What the queue's user does with a link. */
-enum link_use : uintptr_t { WRITING, MAPPING, LOCKING };
+enum link_use : uintptr_t { MAPPING, WRITING, LOCKING };
 
 /* The part of a queue that its links know of. */
 struct link_table {
@@ -97,6 +97,9 @@ struct link {
 	uint64_t syncs, posts_sent, burst_start, held_since;
 	unsigned burst_poll, eager_sends, wary_posts, wariness, kernel_copies;
 	bool long_bursts, blocked;
+	bool lone_flush;   /* This burst was one request and a flush... */
+	bool flush_likely; /* ...or the last was, and this is its first post. That then goes at once, and asks for an
+			      answer. */
 
 	uint64_t failures, failures_reported; /* Of operations without a cookie. */
 	struct pending failure;		      /* The first of them that the queue has yet to take. */

@@ -75,7 +75,7 @@ int p2prma_remote_import(p2prma_context *context, const p2prma_handle *handle, p
 			peer->contact.addresses = fields.contact.addresses;
 		*remote = (p2prma_remote){
 			.peer = peer,
-			.host = origin->host,
+			.owner = &context->owner,
 			.peer_number = peer->number,
 			.flags = fields.flags,
 			.length = fields.length,

@@ -45,13 +45,13 @@ enum attachment : uint8_t { UNATTACHED, ATTACHED, NEVER_ATTACHED };
 
 struct p2prma_remote {
 	struct peer *peer;
-	const struct host *host;
+	const struct owner *owner; /* Of the context that imported it. */
 	uint32_t peer_number;
 	uint32_t flags; /* As in its handle. */
 	size_t length;
 	struct target target;
 	/* `mapped_length`, once it has joined its slot for good. Until then each direct operation joins and leaves. */
-	_Atomic size_t reach;
+	_Atomic size_t reach[RIGHTS_MASK + 1]; /* By the rights that are needed. 0 without them. */
 
 	/* Once it is attached: where its region is in the owner's store, and which bytes of it are mapped. */
 	size_t mapped_start, mapped_length;
@@ -64,6 +64,7 @@ struct p2prma_remote {
 	struct slot *ticket_slot;
 	_Atomic enum attachment attachment;
 
+	bool joined;
 	atomic_uint mapped_uses;
 	atomic_uint holders; /* The caller, and transfers that are yet to be issued. */
 	struct view view;    /* From p2prma_remote_map. */
@@ -80,6 +81,7 @@ struct operation {
 	const void *notice;
 	size_t notice_length;
 	bool signals;
+	bool in_reach; /* Of its remote. */
 };
 
 static inline bool announces(const struct operation *operation)

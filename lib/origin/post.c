@@ -34,7 +34,7 @@ static always_inline_ bool run_mapped(p2prma_queue *queue, struct link *link, _A
 {
 	const p2prma_remote *remote = operation->remote;
 	const struct tile *tile = &operation->tile;
-	if (unlikely(!hazard_set(hazard, remote))) {
+	if (unlikely(!hazard_set(hazard, remote) || (tile->action != P2PRMA_GET && !owner_lives(remote)))) {
 		hazard_clear(hazard);
 		return false;
 	}
@@ -54,15 +54,19 @@ static always_inline_ bool run_mapped(p2prma_queue *queue, struct link *link, _A
 	return true;
 }
 
-static always_inline_ bool continue_burst(struct link *link, const struct operation *operation, bool prompt)
+static always_inline_ bool continue_burst(struct link *link, const struct operation *operation, bool prompt, bool leaf)
 {
 	const struct tile *tile = &operation->tile;
 	if ((prompt && unlikely(!link->holds)) || unlikely(operation->remote->flags & link->unserved) ||
 	    (operation->notice_length && unlikely(!link->credits)) ||
 	    (needs_entry(operation) && unlikely(link->appended - link->retired >= link->capacity)))
 		return false;
+	const struct target *target = &operation->remote->target;
+	if (likely(link->path != PATH_VERBS) && leaf)
+		return likely(link->key == target->key) && likely(link->slot == target->slot) &&
+		       emit_record(link, operation, 0, false);
 	if (likely(link->path != PATH_VERBS))
-		return is_one_record(link, tile) && emit_record(link, operation, false);
+		return is_one_record(link, tile) && emit_record(link, operation, link_flags(link, target), false);
 	if (!link->channel->small_writes || tile->action != P2PRMA_PUT || tile->rows > 1 ||
 	    tile->width > COPY_INLINE_MAX || !verbs_moves(operation))
 		return false;
@@ -71,15 +75,15 @@ static always_inline_ bool continue_burst(struct link *link, const struct operat
 }
 
 /* Posts what needs no lock: see link.h. False: nothing has changed. */
-static always_inline_ bool post_unlocked(p2prma_queue *queue, const struct operation *operation, bool prompt)
+static always_inline_ bool post_unlocked(p2prma_queue *queue, const struct operation *operation, bool prompt, bool leaf)
 {
 	const p2prma_remote *remote = operation->remote;
 	struct link_table *table = &queue->table;
 	if (unlikely(operation->tile.gpu) || (operation->cookie && unlikely(queue->cookies == P2PRMA_QUEUE_DEPTH)))
 		return false;
 	bool posted;
-	/* The acquires pair with the stores in direct_run and in review. */
-	if (is_mapped(operation, load_acquire(&remote->reach)) && !operation->notice_length) {
+	/* The acquire pairs with the stores in review. */
+	if (operation->in_reach && !operation->notice_length) {
 		struct link *link = link_enter(table, table->unlocked_places, remote, MAPPING);
 		_Atomic uint64_t *hazard;
 		posted = likely(link) && likely(hazard = load_acquire(&link->maps[operation->signals])) &&
@@ -88,7 +92,7 @@ static always_inline_ bool post_unlocked(p2prma_queue *queue, const struct opera
 	} else {
 		struct link *link = link_enter(table, table->unlocked_places, remote, WRITING);
 		posted = likely(link) && likely(load_relaxed(&link->writer) == this_thread()) &&
-			 continue_burst(link, operation, prompt);
+			 continue_burst(link, operation, prompt, leaf);
 	}
 	link_leave(table);
 	queue->cookies += posted && operation->cookie;
@@ -107,6 +111,14 @@ static bool grow_pending(struct link *link)
 	link->pending = grown;
 	link->capacity = capacity;
 	return true;
+}
+
+static always_inline_ bool has_room_for(const p2prma_queue *queue, const struct link *link,
+					const struct operation *operation)
+{
+	return !(operation->cookie && unlikely(queue->cookies == P2PRMA_QUEUE_DEPTH)) &&
+	       !(operation->notice_length && unlikely(!link->credits)) &&
+	       !(needs_entry(operation) && unlikely(link->appended - link->retired >= link->capacity));
 }
 
 /* Returns 0, or a fault. With `wants_news`, the queue's descriptor will tell when -EAGAIN has passed. */
@@ -134,31 +146,41 @@ static int make_room(p2prma_queue *queue, struct link *link, const struct operat
 										     : fault(ENOMEM, "out of memory");
 }
 
-/* Under the link's lock, once there is room. */
-static int post_locked(p2prma_queue *queue, struct link *link, const struct operation *operation, struct manner manner)
+/* Under the link's lock: emits an operation at once, if it is one record and nothing is in its way. */
+static always_inline_ bool post_record(p2prma_queue *queue, struct link *link, const struct operation *operation)
 {
-	bool ready = link->channel && STAILQ_EMPTY(&link->backlog);
+	if (unlikely(!link->channel))
+		return false;
+	link_begin_post(link);
+	return likely(STAILQ_EMPTY(&link->backlog) && link->failures == link->failures_reported && !link->report_due) &&
+	       has_room_for(queue, link, operation) && is_one_record(link, &operation->tile) &&
+	       route_choose(link, operation) == ROUTE_SERVED &&
+	       emit_record(link, operation, link_flags(link, &operation->remote->target), true);
+}
+
+/* Likewise, for any operation. Returns 0 or a fault. */
+static int post_transfer(p2prma_queue *queue, struct link *link, const struct operation *operation, bool waits)
+{
+	int status = make_room(queue, link, operation, !waits);
+	if (status || post_record(queue, link, operation) || (status = link_enqueue(link, operation)))
+		return status;
+	if ((link->appended - link->retired) % AWAIT_EVERY == 0)
+		link_await_end(link, false);
+	queue->stores_buffered = queue->copied = true;
+	link_dial(link);
 	if (link->channel)
-		link_begin_post(link);
-	if (!(ready && likely(link->failures == link->failures_reported && !link->report_due) &&
-	      is_one_record(link, &operation->tile) && route_choose(link, operation) == ROUTE_SERVED &&
-	      emit_record(link, operation, true))) {
-		int status = link_enqueue(link, operation);
-		if (status)
-			return status;
-		if ((link->appended - link->retired) % AWAIT_EVERY == 0)
-			link_await_end(link, false);
-		queue->stores_buffered = true;
-		link_dial(link);
-		if (link->channel)
-			link_issue(link, manner.waits ? SIZE_MAX : STEP_BYTES);
-		else
-			link_step(link);
-	}
-	queue->cookies += operation->cookie != nullptr;
-	if (link->channel)
-		link_send_or_hold(link, manner.prompt);
+		link_issue(link, waits ? SIZE_MAX : STEP_BYTES);
+	else
+		link_step(link);
 	return 0;
+}
+
+static void end_post(p2prma_queue *queue, struct link *link, bool posted, bool prompt)
+{
+	if (posted && link->channel)
+		link_send_or_hold(link, prompt);
+	queue_retire(queue, link);
+	link_unlock(link);
 }
 
 static bool has_room(p2prma_queue *, void *argument)
@@ -167,28 +189,31 @@ static bool has_room(p2prma_queue *, void *argument)
 	return link_has_room(link); /* Only this thread changes that. */
 }
 
+static always_inline_ bool is_prompt(const struct operation *operation, struct manner manner)
+{
+	return manner.prompt ||
+	       (manner.waits && (operation->signals || tile_bytes(&operation->tile) > P2PRMA_COPY_MAX));
+}
+
 /* The whole pipeline. It alone explains a failure. */
 static never_inline int post(p2prma_queue *queue, const p2prma_op *op, struct manner manner)
 {
 	struct operation operation;
 	int status = (queue ? host_check(queue->origin->host) : fail(EINVAL, "the queue is NULL"))
 			     ?: check(queue->owner, op, manner.signals, &operation, true);
-	if (status)
+	if (status || post_unlocked(queue, &operation, is_prompt(&operation, manner), false))
 		return status;
-	manner.prompt |= manner.waits && (operation.signals || tile_bytes(&operation.tile) > P2PRMA_COPY_MAX);
-	if (post_unlocked(queue, &operation, manner.prompt))
-		return 0;
 	struct link *link = link_find(&queue->table, op->remote);
 	status = link ? 0 : fail(ENOMEM, "out of memory");
 	while (link) {
 		link_lock(link);
-		status = make_room(queue, link, &operation, !manner.waits)
-				 ?: post_locked(queue, link, &operation, manner);
-		if (status && !(status == -EAGAIN && manner.waits))
+		status = post_transfer(queue, link, &operation, manner.waits);
+		bool again = status == -EAGAIN && manner.waits;
+		if (!again)
 			surface(status);
-		queue_retire(queue, link);
-		link_unlock(link);
-		if (likely(status != -EAGAIN) || !manner.waits)
+		queue->cookies += !status && operation.cookie;
+		end_post(queue, link, !status, is_prompt(&operation, manner));
+		if (likely(!again))
 			break;
 		queue_wait(queue, has_room, link, -1);
 	}
@@ -198,13 +223,39 @@ static never_inline int post(p2prma_queue *queue, const p2prma_op *op, struct ma
 	return status;
 }
 
-/* As much of it as makes no call, for an operation that is sound. Returns whether that was enough. */
-static always_inline_ bool try_post(p2prma_queue *queue, const p2prma_op *op, bool signals, bool prompt)
+/* Its start, for a sound operation: all but transfers or, for a `leaf`, all that makes no call. False: go on to post.
+ */
+static always_inline_ bool try_post(p2prma_queue *queue, const p2prma_op *op, struct manner manner, bool leaf)
 {
 	struct operation operation;
-	return likely(queue) && likely(!check(queue->owner, op, signals, &operation, false)) &&
-	       likely(post_unlocked(queue, &operation, prompt));
+	if (unlikely(!queue) || unlikely(check(queue->owner, op, manner.signals, &operation, false)))
+		return false;
+	bool prompt = is_prompt(&operation, manner);
+	if (likely(post_unlocked(queue, &operation, prompt, leaf)))
+		return true;
+	if (leaf || tile_bytes(&operation.tile) > RECORD_DATA_MAX)
+		return false;
+	struct link *link = link_enter(&queue->table, queue->table.unlocked_places, op->remote, LOCKING);
+	bool posted = false;
+	if (likely(link)) {
+		link_lock(link);
+		posted = post_record(queue, link, &operation);
+		queue->cookies += posted && operation.cookie;
+		if (posted)
+			end_post(queue, link, true, prompt);
+		else
+			source_unlock(link->source);
+		if (posted && op->action == P2PRMA_GET) /* While the request is on its way. */
+			for (size_t at = 0; at < MIN(op->count, 8 * KIB); at += CACHE_LINE)
+				prefetch_for_write((char *)op->local + at);
+	}
+	link_leave(&queue->table);
+	queue_announce(queue);
+	return posted;
 }
+
+constexpr struct manner PLAIN = {.waits = true};
+constexpr struct manner SIGNALLING = {.signals = true, .waits = true};
 
 static always_inline_ p2prma_op contiguous(unsigned action, p2prma_remote *remote, size_t offset, const void *local,
 					   size_t length, uint64_t add)
@@ -223,7 +274,7 @@ static always_inline_ p2prma_op contiguous(unsigned action, p2prma_remote *remot
 					   size_t length)                                                              \
 	{                                                                                                              \
 		const p2prma_op op = contiguous(action, remote, offset, local, length, 0);                             \
-		if (length > COPY_INLINE_MAX && try_post(queue, &op, false, length > P2PRMA_COPY_MAX))                 \
+		if (try_post(queue, &op, PLAIN, false))                                                                \
 			return 0;                                                                                      \
 		return post_contiguous(queue, action, remote, offset, local, length, nullptr);                         \
 	}                                                                                                              \
@@ -231,7 +282,7 @@ static always_inline_ p2prma_op contiguous(unsigned action, p2prma_remote *remot
 	int p2prma_##name(p2prma_queue *queue, p2prma_remote *remote, size_t offset, pointer local, size_t length)     \
 	{                                                                                                              \
 		const p2prma_op op = contiguous(action, remote, offset, local, length, 0);                             \
-		if (likely(length - 1 < COPY_INLINE_MAX) && try_post(queue, &op, false, false))                        \
+		if (likely(length - 1 < COPY_INLINE_MAX) && try_post(queue, &op, PLAIN, true))                         \
 			return 0;                                                                                      \
 		return any_##name(queue, remote, offset, local, length);                                               \
 	}
@@ -240,7 +291,7 @@ static never_inline int post_contiguous(p2prma_queue *queue, unsigned action, p2
 					const void *local, size_t length, const uint64_t *add)
 {
 	const p2prma_op op = contiguous(action, remote, offset, local, length, add ? *add : 0);
-	return post(queue, &op, (struct manner){.signals = add, .waits = true});
+	return post(queue, &op, add ? SIGNALLING : PLAIN);
 }
 
 DEFINE_TRANSFER(put, P2PRMA_PUT, const void *)
@@ -250,7 +301,7 @@ int p2prma_put_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset,
 		      uint64_t add)
 {
 	const p2prma_op op = contiguous(P2PRMA_PUT, remote, offset, source, length, add);
-	return try_post(queue, &op, true, true)
+	return try_post(queue, &op, SIGNALLING, false)
 		       ? 0
 		       : post_contiguous(queue, P2PRMA_PUT, remote, offset, source, length, &add);
 }
@@ -274,19 +325,19 @@ static always_inline_ p2prma_op on_word(unsigned action, p2prma_remote *remote, 
 			   .previous = previous};
 }
 
-static never_inline int post_on_word(p2prma_queue *queue, p2prma_remote *remote, size_t offset, uint64_t operand,
-				     uint64_t *previous, const uint64_t *expected)
+static never_inline int any_fetch_add(p2prma_queue *queue, p2prma_remote *remote, size_t offset, uint64_t add,
+				      uint64_t *previous)
 {
-	uint64_t operands[] = {operand, expected ? *expected : 0};
-	const p2prma_op op = on_word(expected ? P2PRMA_COMPARE_SWAP : P2PRMA_ADD, remote, offset, operands, previous);
-	return post(queue, &op, (struct manner){.waits = true});
+	uint64_t operands[] = {add, 0};
+	const p2prma_op op = on_word(P2PRMA_ADD, remote, offset, operands, previous);
+	return try_post(queue, &op, PLAIN, false) ? 0 : post(queue, (p2prma_op[]){op}, PLAIN);
 }
 
 int p2prma_fetch_add(p2prma_queue *queue, p2prma_remote *remote, size_t offset, uint64_t add, uint64_t *previous)
 {
 	uint64_t operands[] = {add, 0};
 	const p2prma_op op = on_word(P2PRMA_ADD, remote, offset, operands, previous);
-	return try_post(queue, &op, false, false) ? 0 : post_on_word(queue, remote, offset, add, previous, nullptr);
+	return try_post(queue, &op, PLAIN, true) ? 0 : any_fetch_add(queue, remote, offset, add, previous);
 }
 
 int p2prma_compare_swap(p2prma_queue *queue, p2prma_remote *remote, size_t offset, uint64_t expected, uint64_t desired,
@@ -294,8 +345,7 @@ int p2prma_compare_swap(p2prma_queue *queue, p2prma_remote *remote, size_t offse
 {
 	uint64_t operands[] = {desired, expected};
 	const p2prma_op op = on_word(P2PRMA_COMPARE_SWAP, remote, offset, operands, previous);
-	return try_post(queue, &op, false, false) ? 0
-						  : post_on_word(queue, remote, offset, desired, previous, &expected);
+	return try_post(queue, &op, PLAIN, false) ? 0 : post(queue, (p2prma_op[]){op}, PLAIN);
 }
 
 /* A descriptor that uses only these fields, as most do, with its action known to the compiler. */
@@ -309,7 +359,7 @@ static always_inline_ bool try_submit_as(p2prma_queue *queue, unsigned action, c
 		op.notice = given->notice;
 		op.notice_length = given->notice_length;
 	}
-	return try_post(queue, &op, false, prompt);
+	return try_post(queue, &op, (struct manner){.prompt = prompt}, !extras);
 }
 
 static always_inline_ bool is_contiguous(const p2prma_op *op)
@@ -318,13 +368,14 @@ static always_inline_ bool is_contiguous(const p2prma_op *op)
 		 op->reserved[2] | op->reserved[3]);
 }
 
-static int submit_one(p2prma_queue *queue, const p2prma_op *op, bool prompt)
+/* Returns 1, or fails. */
+static never_inline int submit_one(p2prma_queue *queue, const p2prma_op *op, bool prompt)
 {
-	if (is_contiguous(op) && (op->action == P2PRMA_PUT   ? try_submit_as(queue, P2PRMA_PUT, op, true, prompt)
-				  : op->action == P2PRMA_GET ? try_submit_as(queue, P2PRMA_GET, op, true, prompt)
-							     : false))
-		return 0;
-	return post(queue, op, (struct manner){.prompt = prompt});
+	bool posted = is_contiguous(op) &&
+		      (op->action == P2PRMA_PUT
+			       ? try_submit_as(queue, P2PRMA_PUT, op, true, prompt)
+			       : op->action == P2PRMA_GET && try_submit_as(queue, P2PRMA_GET, op, true, prompt));
+	return posted ? 1 : post(queue, op, (struct manner){.prompt = prompt}) ?: 1;
 }
 
 /* Each link is sent to once, however its operations are interleaved. */
@@ -333,7 +384,7 @@ static int submit_batch(p2prma_queue *queue, const p2prma_op *ops, size_t count)
 	int accepted = 0, status = 0;
 	for (size_t bytes = 0; (size_t)accepted < MIN(count, INT_MAX) && bytes < STEP_BYTES; accepted++) {
 		const p2prma_op *op = &ops[accepted];
-		if ((status = submit_one(queue, op, false)))
+		if ((status = submit_one(queue, op, false)) < 0)
 			break;
 		bytes += op->count * type_size(op->type) * (op->rows ?: 1);
 	}
@@ -358,25 +409,27 @@ static never_inline int submit(p2prma_queue *queue, const p2prma_op *ops, size_t
 	if (status)
 		return status;
 	if (unlikely(queue->refused)) {
-		queue_advance(queue, false);
+		queue_advance(queue);
 		queue->has_room_news = false;
 		queue->refused = queue->wants_room;
 		for (const struct link *link = TAILQ_FIRST(&queue->busy); link; link = TAILQ_NEXT(link, in_busy))
 			queue->refused |= link->wants_room || link->wants_credit;
 	}
-	status = count == 1 ? submit_one(queue, ops, true) ?: 1 : submit_batch(queue, ops, count);
+	status = count == 1 ? submit_one(queue, ops, true) : submit_batch(queue, ops, count);
 	queue_announce(queue);
 	return status;
 }
 
 int p2prma_submit(p2prma_queue *queue, const p2prma_op *ops, size_t count)
 {
-	bool small = likely(count == 1) && likely(queue) && likely(ops) && likely(ops->count - 1 < COPY_INLINE_MAX) &&
-		     likely(is_contiguous(ops)) && likely(!(ops->signal_add | ops->notice_length)) &&
-		     likely(!queue->refused) && !ready_fd_is_open(&queue->table.ready);
-	if (small && (ops->action == P2PRMA_PUT	  ? try_submit_as(queue, P2PRMA_PUT, ops, false, true)
-		      : ops->action == P2PRMA_GET ? try_submit_as(queue, P2PRMA_GET, ops, false, true)
-						  : false))
+	if (unlikely(count != 1) || unlikely(!queue) || unlikely(!ops) || unlikely(queue->refused) ||
+	    ready_fd_is_open(&queue->table.ready))
+		return submit(queue, ops, count);
+	bool small = likely(ops->count - 1 < COPY_INLINE_MAX) && likely(is_contiguous(ops)) &&
+		     likely(!(ops->signal_add | ops->notice_length));
+	if (small && (ops->action == P2PRMA_PUT
+			      ? try_submit_as(queue, P2PRMA_PUT, ops, false, true)
+			      : ops->action == P2PRMA_GET && try_submit_as(queue, P2PRMA_GET, ops, false, true)))
 		return 1;
-	return submit(queue, ops, count);
+	return submit_one(queue, ops, true);
 }

@@ -14,6 +14,7 @@ struct p2prma_queue {
 	struct link_table table;
 	struct owner *owner;  /* Its context's. */
 	bool stores_buffered; /* A mapped store may not be visible yet. */
+	bool copied;	      /* Likewise for the kernel's copies, whose burst a flush must end too. */
 	bool wants_room, has_room_news;
 	bool refused; /* Since its last news, p2prma_submit has given -EAGAIN. */
 	bool is_news; /* It is a reason for its own descriptor. */

@@ -71,6 +71,7 @@ static ssize_t receive_data(struct link *link)
 		transfer->received += (size_t)got;
 	link->receive_left -= (size_t)got;
 	link->acknowledged += !link->receive_left && link->receiving_last;
+	link->answering += !link->receive_left && link->receiving_last && !transfer;
 	return got;
 }
 
@@ -81,6 +82,28 @@ static always_inline_ bool takes_data(const struct pending *pending, size_t leng
 	const struct tile *tile = &pending->transfer->operation.tile;
 	return (tile->action == P2PRMA_GET || tile->previous) &&
 	       length <= tile_bytes(tile) - pending->transfer->received;
+}
+
+/* Takes the replies at the front that each hold all that the next entry waits for, as most do. Returns their size. */
+static ssize_t take_whole_replies(struct link *link, struct channel *channel)
+{
+	const char *in = channel->in, *start = in, *end = channel->in_end;
+	uint64_t number = link->answering, acknowledged = link->acknowledged;
+	for (; number < link->appended; number++) {
+		const struct pending *pending = pending_at(link, number);
+		size_t length = pending->length;
+		uint64_t request = pending->end.requests - 1;
+		if (!pending->destination || request < acknowledged || (size_t)(end - in) < REPLY_SIZE + length ||
+		    wire_read(in) != reply_word(REPLY_DATA, length, request))
+			break;
+		copy_bytes(pending->destination, in + REPLY_SIZE, length);
+		in += REPLY_SIZE + length;
+		acknowledged = request + 1;
+	}
+	link->answering = number;
+	link->acknowledged = acknowledged;
+	channel->in = in;
+	return in - start;
 }
 
 /* Returns its size, or a fault. */
@@ -108,13 +131,7 @@ static always_inline_ ssize_t take_reply(struct link *link, struct channel *chan
 	}
 	if (unlikely(kind > REPLY_STREAM || !pending || !takes_data(pending, value)))
 		return protocol_fault("a reply that fits no request");
-	if (likely(value <= channel_input(channel)) && likely(!pending->transfer || !value)) {
-		const char *bytes = channel->in;
-		channel->in += value;
-		link->acknowledged += kind == REPLY_DATA;
-		copy_bytes(pending->destination, bytes, value);
-		return (ssize_t)(REPLY_SIZE + value);
-	}
+	link->acknowledged += !value && kind == REPLY_DATA;
 	link->receive_left = value;
 	link->receiving_last = kind == REPLY_DATA;
 	return REPLY_SIZE;
@@ -127,7 +144,7 @@ int link_receive(struct link *link)
 	link->answering = MAX(link->answering, link->retired);
 	do {
 		got = unlikely(link->receive_left) ? receive_data(link)
-						   : channel_gather(channel, REPLY_SIZE) ?: take_reply(link, channel);
+						   : channel_gather(channel, REPLY_SIZE) ?: take_whole_replies(link, channel) ?: take_reply(link, channel);
 	} while (got > 0 && (budget -= got) > 0 && (channel_has_input(channel) || link->receive_left));
 	return got < 0 && got != -EAGAIN ? (int)got : budget != (ssize_t)STEP_BYTES;
 }

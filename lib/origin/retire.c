@@ -61,17 +61,22 @@ void queue_retire(p2prma_queue *queue, struct link *link)
 	link->is_busy = busy;
 }
 
-bool queue_advance(p2prma_queue *queue, bool all)
+bool queue_advance(p2prma_queue *queue)
 {
 	bool worked = false;
 	for (struct link *link = TAILQ_FIRST(&queue->busy), *next; link; link = next) {
 		next = TAILQ_NEXT(link, in_busy);
-		void *poller = load_relaxed(&link->source->poller);
-		bool step = poller && (all || poller != this_thread() || !load_relaxed(&link->source->hot));
+		bool step = load_relaxed(&link->source->poller);
 		if (!step && !atomic_load(&link->needs_user)) /* Pairs with the store in review. */
 			continue;
 		link_lock(link);
-		worked |= step && link_step(link);
+		bool stepped = step && link_step(link);
+		worked |= stepped;
+		if (!stepped && !load_relaxed(&link->needs_user) && load_relaxed(&link->source->hot) &&
+		    link->thread == load_relaxed(&link->source->poller)) {
+			source_unlock(link->source);
+			continue;
+		}
 		queue_retire(queue, link);
 		link_unlock(link);
 	}
@@ -87,7 +92,7 @@ struct wait {
 static enum readiness advance(void *argument)
 {
 	const struct wait *wait = argument;
-	bool worked = queue_advance(wait->queue, false);
+	bool worked = queue_advance(wait->queue);
 	return wait->done(wait->queue, wait->argument) ? READY : worked ? ADVANCING : NOT_READY;
 }
 
@@ -96,11 +101,11 @@ bool queue_wait(p2prma_queue *queue, bool (*done)(p2prma_queue *queue, void *arg
 	bool ready;
 	/* An event loop is about to sleep, so it must not take the work away from the service thread. */
 	if (!timeout_ms && ready_fd_is_open(&queue->table.ready)) {
-		queue_advance(queue, true);
+		queue_advance(queue);
 		ready = done(queue, argument);
 	} else {
 		ready = loop_wait(&queue->origin->host->loop, &queue->table.event, advance,
-				  &(struct wait){queue, done, argument}, timeout_ms);
+				  &(struct wait){queue, done, argument}, timeout_ms, true);
 	}
 	queue_announce(queue);
 	return ready;
@@ -146,6 +151,7 @@ static void send_and_await(p2prma_queue *queue, bool fence)
 	for (struct link *link = TAILQ_FIRST(&queue->busy), *next; link; link = next) {
 		next = TAILQ_NEXT(link, in_busy);
 		link_lock(link);
+		link->lone_flush |= !fence && link->channel && link_posts(link) - link->burst_start == 1;
 		/* On tcp everything is served, and so in order already. */
 		if (!fence || !link->channel || link->path != PATH_TCP)
 			link_await_end(link, fence);
@@ -180,6 +186,7 @@ static never_inline int flush_links(p2prma_queue *queue, int timeout_ms)
 	if (status)
 		return status;
 	++*thread_polls();
+	queue->copied = false;
 	send_and_await(queue, false);
 	fence_mapped(queue);
 	if (queue_wait(queue, is_idle, &status, timeout_ms))
@@ -189,7 +196,7 @@ static never_inline int flush_links(p2prma_queue *queue, int timeout_ms)
 
 int p2prma_flush(p2prma_queue *queue, int timeout_ms)
 {
-	if (unlikely(!queue) || unlikely(queue->links_in_use | (unsigned)queue->unreported.status))
+	if (unlikely(!queue) || unlikely(queue->links_in_use | (unsigned)queue->unreported.status | queue->copied))
 		return flush_links(queue, timeout_ms);
 	fence_mapped(queue);
 	return 0;
@@ -228,13 +235,10 @@ int p2prma_queue_poll(p2prma_queue *queue, p2prma_completion *completions, size_
 		return status;
 	struct harvest harvest = {completions, max, 0};
 	if (unlikely(queue->refused)) {
-		queue_advance(queue, false);
+		queue_advance(queue);
 		timeout_ms = queue->has_room_news ? 0 : timeout_ms;
 		queue->has_room_news = false;
 	}
-	/* With a completion at hand there would be no poll, but a burst ends here all the same. */
-	if (queue->completion_count)
-		queue_advance(queue, true);
 	++*thread_polls();
 	queue_wait(queue, take_completions, &harvest, timeout_ms);
 	if (harvest.count)

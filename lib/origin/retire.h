@@ -7,8 +7,8 @@
 /* Under the link's lock: takes what has finished or failed, and the news of room. */
 void queue_retire(p2prma_queue *queue, struct link *link);
 
-/* The same for each link that has any. It steps those that this thread's next poll would not, or else `all`. */
-bool queue_advance(p2prma_queue *queue, bool all);
+/* The same for each link, after a step for those that have work. Returns whether there was any. */
+bool queue_advance(p2prma_queue *queue);
 
 /* Works and sleeps until `done`. False: the time ran out. */
 bool queue_wait(p2prma_queue *queue, bool (*done)(p2prma_queue *queue, void *argument), void *argument, int timeout_ms);

@@ -12,7 +12,7 @@ constexpr size_t WAKE_OWNER_MIN = 2 * MIB;   /* From here an idle owner is worth
 constexpr unsigned KERNEL_COPIES_MAX = 8;    /* After so many small ones in a burst, waking it for the rest pays. */
 constexpr size_t VERBS_ROW_MIN = 256;	     /* A narrower row costs more as a work request than packed. */
 
-static inline bool involves_gpu(const struct operation *operation)
+static always_inline_ bool involves_gpu(const struct operation *operation)
 {
 	return unlikely(operation->tile.gpu || ((operation->remote->flags & HANDLE_GPU) && operation->tile.width));
 }
@@ -32,7 +32,7 @@ static always_inline_ bool verbs_moves(const struct operation *operation)
 	       !(announces(operation) && tile_bytes(tile) <= P2PRMA_COPY_MAX && tile->action == P2PRMA_PUT);
 }
 
-static inline bool kernel_moves(const struct link *link, const struct operation *operation)
+static always_inline_ bool kernel_moves(const struct link *link, const struct operation *operation)
 {
 	const struct tile *tile = &operation->tile;
 	p2prma_remote *remote = operation->remote;
@@ -47,7 +47,7 @@ static inline bool kernel_moves(const struct link *link, const struct operation 
 	return remote_attach(remote) && !(bytes >= WAKE_OWNER_MIN && event_count_has_waiters(&remote->slot->event));
 }
 
-static inline enum route route_choose(const struct link *link, const struct operation *operation)
+static always_inline_ enum route route_choose(const struct link *link, const struct operation *operation)
 {
 	p2prma_remote *remote = operation->remote;
 	if (link->hazard && (remote->flags & HANDLE_SHARED) && (operation->extent || !operation->notice_length) &&

@@ -12,7 +12,7 @@ constexpr uint64_t UNANSWERED_MAX = 1U << 20; /* Keeps the low half of a request
 static void deliver_notices(struct session *session)
 {
 	struct inbox *inbox = &session->owner->inbox;
-	if (!sender_has_mail(session->sender))
+	if (!session->sender->first)
 		return;
 	sender_begin_delivery(inbox, session->sender);
 	if (session->channel->borrowed)
@@ -39,6 +39,12 @@ static always_inline_ void reply(struct session *session, enum reply_kind kind, 
 {
 	*(wire_word *)session->channel->out = reply_word(kind, value, session->next);
 	session->channel->out += REPLY_SIZE;
+}
+
+static void forget_slot(struct session *session)
+{
+	session->slot = nullptr;
+	memset(session->reach, 0, sizeof(session->reach));
 }
 
 /* The current region's slot, if it is still there. If `touches`, its release then waits for the end of this step. */
@@ -82,11 +88,14 @@ static always_inline_ enum refusal judge(struct session *session, struct request
 		return REFUSED_CANCELED;
 	if (unlikely(!rows_extent(request.width, shape.rows, shape.stride, &extent)))
 		return REFUSED_RANGE;
+	unsigned needed = action_rights(request.action, request.flags & REQUEST_FETCH);
+	if (!request.flags && !request.type_and_notice && extent &&
+	    likely(range_fits(request.offset, extent, session->reach[needed])))
+		return ACCEPTED;
 	struct slot *slot = session->slot ?: find_slot(session, extent || (request.flags & REQUEST_SIGNAL));
 	if (unlikely(!slot))
 		return REFUSED_STALE;
 	if (extent) {
-		unsigned needed = action_rights(request.action, request.flags & REQUEST_FETCH);
 		unsigned flags = load_relaxed(&slot->flags);
 		if (unlikely(!range_fits(request.offset, extent, slot->length)))
 			return REFUSED_RANGE;
@@ -99,6 +108,7 @@ static always_inline_ enum refusal judge(struct session *session, struct request
 		    (((uintptr_t)slot->address + request.offset) | request.width | shape.stride) &
 			    (type_size(request_type(request)) - 1))
 			return REFUSED_ALIGNMENT;
+		session->reach[needed] = flags & SLOT_GPU ? 0 : slot->length;
 	}
 	/* It would vouch for an earlier request, whose failure the origin's user has yet to hear of. */
 	if (is_announcing(request) && unlikely(session->failed_before > session->reported_before ||
@@ -107,11 +117,26 @@ static always_inline_ enum refusal judge(struct session *session, struct request
 	return ACCEPTED;
 }
 
-/* Ends a request. A refusal needs room for a reply, and anything else room for its notice. */
-static always_inline_ void finish(struct session *session, struct request request, enum refusal refusal,
-				  uint64_t signal_add, const char *notice)
+/* Before the request has any effect, but after its reply has been given room. Nobody sees it until the step's end. */
+static always_inline_ enum refusal take_notice(struct session *session, struct request request, const char *notice,
+					       enum refusal refusal)
 {
-	size_t notice_length = request_notice_length(request);
+	size_t length = request_notice_length(request);
+	if (!length)
+		return refusal;
+	session->sender->received++;
+	char *place = refusal ? nullptr : sender_add(&session->owner->inbox, session->sender, length);
+	if (place)
+		copy_bytes(place, notice, length);
+	else
+		session->sender->passed++;
+	return place ? ACCEPTED : refusal ?: REFUSED_MEMORY;
+}
+
+/* A refusal needs room for a reply. */
+static always_inline_ void finish(struct session *session, struct request request, enum refusal refusal,
+				  uint64_t signal_add)
+{
 	if (unlikely(refusal) && !is_skipped(session, request)) {
 		reply(session, REPLY_FAILED, refusal);
 		if (!(request.flags & REQUEST_COOKIE))
@@ -119,13 +144,6 @@ static always_inline_ void finish(struct session *session, struct request reques
 	}
 	if (!refusal && (request.flags & REQUEST_SIGNAL))
 		slot_signal(session->slot, signal_add);
-	if (notice_length) {
-		session->sender->received++;
-		if (refusal)
-			session->sender->dropped++;
-		else
-			copy_bytes(sender_add(session->sender, notice_length), notice, notice_length);
-	}
 	session->last_failed = refusal;
 	session->next++;
 	if (request_fetches(request) && !refusal && !(request.flags & REQUEST_STREAM))
@@ -221,10 +239,8 @@ static int end_stream(struct session *session)
 		return -EAGAIN;
 	if (!refusal && (request.flags & REQUEST_SIGNAL) && !session->slot && !find_slot(session, true))
 		refusal = REFUSED_STALE;
-	if (!refusal && request_notice_length(request) &&
-	    !sender_reserve(session->sender, request_notice_length(request)))
-		refusal = REFUSED_MEMORY;
-	finish(session, request, refusal, session->stream.signal_add, session->stream.notice);
+	finish(session, request, take_notice(session, request, session->stream.notice, refusal),
+	       session->stream.signal_add);
 	session->stream.running = false;
 	return REQUEST_COST;
 }
@@ -281,7 +297,7 @@ static always_inline_ int execute(struct session *session, struct request reques
 	struct request_rows shape = {.rows = 1};
 	if (request.flags & REQUEST_REGION) {
 		session->region = (struct request_region){wire_read(at), (uint32_t)(wire_read(at + 4) >> 32)};
-		session->slot = nullptr;
+		forget_slot(session);
 		at += sizeof(session->region);
 	}
 	if (request.flags & REQUEST_ROWS) {
@@ -296,7 +312,7 @@ static always_inline_ int execute(struct session *session, struct request reques
 	size_t size = head + (streamed ? 0 : bytes * action_operands(request.action));
 	if (unlikely(status = channel_gather(channel, size)))
 		return status;
-	if (notice_length && unlikely(session->sender->received - session->sender->credited >= P2PRMA_INBOX_DEPTH))
+	if (notice_length && unlikely(sender_lacks_credit(session->sender)))
 		return protocol_fault("a notice without credit");
 
 	enum refusal refusal = judge(session, request, shape);
@@ -304,8 +320,6 @@ static always_inline_ int execute(struct session *session, struct request reques
 	if ((unlikely(refusal) || fetches || notice_length) &&
 	    !reserve(session, REPLY_SIZE + (fetches && !streamed ? bytes : 0)))
 		return -EAGAIN;
-	if (notice_length && !streamed && !refusal && unlikely(!sender_reserve(session->sender, notice_length)))
-		refusal = REFUSED_MEMORY;
 	const char *data = channel->in + head;
 	channel->in += size;
 	if (streamed) {
@@ -314,9 +328,10 @@ static always_inline_ int execute(struct session *session, struct request reques
 		begin_stream(session, request, shape, refusal);
 		return REQUEST_COST;
 	}
+	refusal = take_notice(session, request, data - notice_length, refusal);
 	if (likely(!refusal))
 		run(session, request, shape, data);
-	finish(session, request, refusal, signal_add, data - notice_length);
+	finish(session, request, refusal, signal_add);
 	return (int)bytes + REQUEST_COST;
 }
 
@@ -334,33 +349,52 @@ static never_inline int execute_any(struct session *session, struct request requ
 	return REQUEST_COST;
 }
 
-/* The commonest two are spelled out, so that the compiler drops what they don't use. */
-static always_inline_ int serve_next(struct session *session)
+static always_inline_ int execute_plain(struct session *session, unsigned action, struct request request)
 {
-	struct request request = request_read(session->channel->in);
-	if (request.flags || request.type_and_notice)
-		return execute_any(session, request);
-	if (request.action == P2PRMA_PUT)
-		return execute(session, (struct request){P2PRMA_PUT, .width = request.width, request.offset});
-	if (request.action == P2PRMA_GET)
-		return execute(session, (struct request){P2PRMA_GET, .width = request.width, request.offset});
-	return execute_any(session, request);
+	return execute(session, (struct request){(uint8_t)action, .width = request.width, request.offset});
+}
+
+/* Runs the requests at hand. The commonest two are spelled out, so that the compiler drops what they don't use. */
+static int serve_input(struct session *session)
+{
+	const struct channel *channel = session->channel;
+	int cost = 0, status;
+	do {
+		struct request request = request_read(channel->in);
+		bool plain = !request.flags && !request.type_and_notice;
+		if (plain && request.action == P2PRMA_PUT) {
+			status = execute_plain(session, P2PRMA_PUT, request);
+		} else if (plain && request.action == P2PRMA_GET) {
+			status = execute_plain(session, P2PRMA_GET, request);
+		} else if ((status = execute_any(session, request)) > 0 && session->stream.running) {
+			return cost + status;
+		}
+		if (unlikely(status < 0))
+			return status == -EAGAIN && cost ? cost : status;
+	} while ((cost += status) < (int)STEP_BYTES && channel_input(channel) >= sizeof(struct request));
+	return cost;
 }
 
 static void answer(struct session *session)
 {
 	bool done_due = session->told < session->asked || session->next - session->told >= UNANSWERED_MAX;
-	bool credit_due = load_relaxed(&session->sender->credit_due);
+	struct sender *sender = session->sender;
+	deliver_notices(session); /* From here, whoever takes them prompts for the credit that this does not give. */
+	bool credit_due = sender_is_due_credit(sender);
 	if ((done_due || credit_due) && !session_is_streaming_out(session) && reserve(session, 2 * REPLY_SIZE)) {
-		if (credit_due)
-			reply(session, REPLY_CREDIT, sender_take_credit(&session->owner->inbox, session->sender));
+		if (credit_due) {
+			atomic_exchange(&sender->prompted, false); /* Pairs with sender_prompt. */
+			size_t credit = sender_owed_credit(sender);
+			reply(session, REPLY_CREDIT, credit);
+			sender->credited += credit;
+		}
 		reply(session, REPLY_DONE, 0);
 		session->told = session->next;
 	}
-	session->blocked |= !send_replies(session);
+	session->blocked |= !session->channel->ops->send(session->channel);
 }
 
-int session_serve(struct session *session)
+static never_inline int serve(struct session *session)
 {
 	struct channel *channel = session->channel;
 	uint64_t first = session->next;
@@ -371,7 +405,7 @@ int session_serve(struct session *session)
 	/* It answers what has arrived before it looks for more. */
 	for (bool more = !session->closing || session_is_streaming_out(session); more;) {
 		status = unlikely(session->stream.running) ? continue_stream(session)
-							   : channel_gather(channel, sizeof(struct request)) ?: serve_next(session);
+							   : channel_gather(channel, sizeof(struct request)) ?: serve_input(session);
 		more = status > 0 && (budget -= status) > 0 &&
 		       (session->stream.running || (channel_has_input(channel) && !session->closing));
 	}
@@ -379,15 +413,23 @@ int session_serve(struct session *session)
 	if (worked)
 		count_event(&session->counters, REQUESTS_SERVED, session->next - first);
 	/* Before the slot is let go, as it may read borrowed payloads. */
-	if (!faulty && (worked || was_blocked || session->closing || load_relaxed(&session->sender->credit_due)))
+	if (!faulty && (worked || was_blocked || session->closing || load_relaxed(&session->sender->prompted)))
 		answer(session);
 	else if (faulty && channel->borrowed)
 		send_replies(session);
 	slots_let_go(&session->seat);
-	session->slot = nullptr;
+	forget_slot(session);
 	if (faulty)
 		return status;
 	if (session->blocked && channel->broken)
 		return fault(ECONNRESET, "it left without reading its replies");
 	return worked;
+}
+
+int session_serve(struct session *session)
+{
+	if (session->stream.running || session->blocked || session->closing || load_relaxed(&session->sender->prompted))
+		return serve(session);
+	int status = channel_gather(session->channel, sizeof(struct request));
+	return status == -EAGAIN ? false : status ?: serve(session);
 }

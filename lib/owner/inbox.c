@@ -12,41 +12,65 @@
 constexpr size_t BLOCK_MIN = 448;
 constexpr size_t BLOCK_MAX = 8 * KIB;
 
-bool sender_grow(struct sender *sender, size_t size)
+/* A call of p2prma_notice_receive. */
+struct collection {
+	struct inbox *inbox;
+	p2prma_notice *notices;
+	size_t max, count;
+};
+
+static thread_local struct collection *collecting;
+
+static size_t notice_size(size_t length)
+{
+	return sizeof(length) + align_up(length, sizeof(length));
+}
+
+static struct notice_block *add_block(struct sender *sender, size_t size)
 {
 	size = MAX(size, sender->last ? MIN(4 * sender->last->size, BLOCK_MAX) : BLOCK_MIN);
 	struct notice_block *block = malloc(sizeof(*block) + size);
 	if (!block)
-		return false;
+		return nullptr;
 	*block = (struct notice_block){.sender = sender, .size = size};
 	*(sender->last ? &sender->last->next : &sender->first) = block;
-	sender->last = block;
-	return true;
+	return sender->last = block;
+}
+
+char *sender_add(struct inbox *inbox, struct sender *sender, size_t length)
+{
+	/* A thread that serves while it waits for notices takes them itself, unless others came first. */
+	struct collection *collection = collecting;
+	if (collection && collection->count < collection->max && collection->inbox == inbox && !sender->first &&
+	    !load_relaxed(&inbox->first)) {
+		p2prma_notice *notice = &collection->notices[collection->count++];
+		sender->passed++;
+		notice->length = length;
+		return (char *)notice->bytes;
+	}
+	struct notice_block *block = sender->last;
+	if ((!block || block->size - block->written < notice_size(length)) &&
+	    !(block = add_block(sender, notice_size(length))))
+		return nullptr;
+	char *at = block->bytes + block->written;
+	block->written += notice_size(length);
+	return mempcpy(at, &length, sizeof(length));
 }
 
 void sender_prompt(struct inbox *inbox, struct sender *sender)
 {
-	if (sender->source && !atomic_exchange(&sender->credit_due, true))
+	if (sender->source && !atomic_exchange(&sender->prompted, true))
 		loop_heat(inbox->loop, sender->source, true);
-}
-
-/* Credit goes back in bulk, or at once to an origin that has none. */
-static void check_credit(struct inbox *inbox, struct sender *sender)
-{
-	uint64_t owed = sender->taken - sender->credited;
-	if (owed >= P2PRMA_INBOX_DEPTH / 4 || (owed && sender->delivered - sender->credited == P2PRMA_INBOX_DEPTH))
-		sender_prompt(inbox, sender);
 }
 
 void sender_begin_delivery(struct inbox *inbox, struct sender *sender)
 {
 	pthread_mutex_lock(&inbox->lock);
-	sender->delivered = sender->received;
-	sender->taken += sender->dropped;
-	sender->dropped = 0;
-	check_credit(inbox, sender);
+	sender->starved = sender_lacks_credit(sender);
 	if (!sender->first)
 		return;
+	for (const struct notice_block *block = sender->first; block; block = block->next)
+		sender->blocks++;
 	if (inbox->last)
 		inbox->last->next = sender->first;
 	else
@@ -62,19 +86,9 @@ void sender_end_delivery(struct inbox *inbox)
 	event_count_wake(&inbox->event);
 }
 
-size_t sender_take_credit(struct inbox *inbox, struct sender *sender)
-{
-	pthread_mutex_lock(&inbox->lock);
-	size_t credit = sender->taken - sender->credited;
-	sender->credited = sender->taken;
-	store_relaxed(&sender->credit_due, false);
-	pthread_mutex_unlock(&inbox->lock);
-	return credit;
-}
-
 static void free_if_done(struct sender *sender)
 {
-	if (!sender->source && sender->taken == sender->delivered)
+	if (!sender->source && !sender->blocks)
 		free(sender);
 }
 
@@ -100,29 +114,29 @@ static size_t take(struct inbox *inbox, p2prma_notice *notices, size_t max)
 					   notices[count].length = length);
 			block->read += notice_size(length);
 		}
-		sender->taken += count - before;
-		check_credit(inbox, sender);
+		uint64_t taken = load_relaxed(&sender->taken) + count - before;
+		store_relaxed(&sender->taken, taken);
+		if (sender->starved || taken % (P2PRMA_INBOX_DEPTH / 4) < count - before)
+			sender_prompt(inbox, sender);
+		sender->starved = false;
 		if (block->read < block->written)
 			break;
 		store_relaxed(&inbox->first, block->next);
 		inbox->last = block->next ? inbox->last : nullptr;
 		free(block);
+		sender->blocks--;
 		free_if_done(sender);
 	}
 	ready_fd_set(&inbox->ready, &inbox->is_news, inbox->last);
 	return count;
 }
 
-struct collection {
-	struct inbox *inbox;
-	p2prma_notice *notices;
-	size_t max, count;
-};
-
 static enum readiness collect(void *argument)
 {
 	struct collection *collection = argument;
 	struct inbox *inbox = collection->inbox;
+	if (collection->count)
+		return READY;
 	/* A sleeper looks under the lock, which orders its ticket with a delivery's wake. */
 	if (!load_relaxed(&inbox->first) && likely(!event_count_has_waiters(&inbox->event)))
 		return NOT_READY;
@@ -144,7 +158,9 @@ int p2prma_notice_receive(p2prma_context *context, p2prma_notice *notices, size_
 		++*thread_polls();
 		collect(&collection);
 	} else {
-		loop_wait(&context->host.loop, &inbox->event, collect, &collection, timeout_ms);
+		collecting = &collection;
+		loop_wait(&context->host.loop, &inbox->event, collect, &collection, timeout_ms, false);
+		collecting = nullptr;
 	}
 	return (int)collection.count;
 }

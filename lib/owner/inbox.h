@@ -15,14 +15,16 @@ struct notice_block {
 
 /* A session's share of the inbox, which outlasts it for as long as it has notices there. */
 struct sender {
-	/* The session's own. */
+	/* The session's own. Of the notices `received`, those `passed` never went to the inbox. */
 	struct notice_block *first, *last; /* Not yet delivered. */
-	uint64_t received, dropped;
+	uint64_t received, passed, credited;
 
-	/* Counts of notices, under the inbox's lock. */
-	uint64_t delivered, taken, credited;
-	struct source *source;	/* nullptr once the session has ended. */
-	atomic_bool credit_due; /* The session should send a REPLY_CREDIT. */
+	/* Changed under the inbox's lock. */
+	size_t blocks; /* In the inbox. */
+	_Atomic uint64_t taken;
+	struct source *source; /* nullptr once the session has ended. */
+	bool starved;	       /* Its origin has no credit. */
+	atomic_bool prompted;  /* The session should send a REPLY_CREDIT. */
 };
 
 struct inbox {
@@ -35,32 +37,24 @@ struct inbox {
 	bool is_news;
 };
 
-bool sender_grow(struct sender *sender, size_t size);
+/* Takes a notice that has been `received`, and returns where its bytes go. nullptr: out of memory. */
+char *sender_add(struct inbox *inbox, struct sender *sender, size_t length);
 
-static inline size_t notice_size(size_t length)
+static inline size_t sender_owed_credit(const struct sender *sender)
 {
-	return sizeof(length) + align_up(length, sizeof(length));
+	return sender->passed + load_relaxed(&sender->taken) - sender->credited;
 }
 
-/* False: out of memory. */
-static inline bool sender_reserve(struct sender *sender, size_t length)
+static inline bool sender_lacks_credit(const struct sender *sender)
 {
-	const struct notice_block *block = sender->last;
-	return (block && block->size - block->written >= notice_size(length)) ||
-	       sender_grow(sender, notice_size(length));
+	return sender->received - sender->credited >= P2PRMA_INBOX_DEPTH;
 }
 
-/* Returns where its bytes go, in reserved room. */
-static inline char *sender_add(struct sender *sender, size_t length)
+/* Credit goes back in bulk, or at once to an origin that has none. */
+static inline bool sender_is_due_credit(const struct sender *sender)
 {
-	char *at = sender->last->bytes + sender->last->written;
-	sender->last->written += notice_size(length);
-	return mempcpy(at, &length, sizeof(length));
-}
-
-static inline bool sender_has_mail(const struct sender *sender)
-{
-	return sender->received != sender->delivered;
+	return load_relaxed(&sender->prompted) ||
+	       sender_owed_credit(sender) >= (sender_lacks_credit(sender) ? 1 : P2PRMA_INBOX_DEPTH / 4);
 }
 
 /* Between these two the notices can be seen to have come, but not yet be taken. */
@@ -69,8 +63,6 @@ void sender_end_delivery(struct inbox *inbox);
 
 /* Asks the session to send a REPLY_CREDIT, which also wakes its origin. */
 void sender_prompt(struct inbox *inbox, struct sender *sender);
-/* Returns how many more notices its origin may send. */
-size_t sender_take_credit(struct inbox *inbox, struct sender *sender);
 void sender_close(struct inbox *inbox, struct sender *sender);
 
 void inbox_close(struct inbox *inbox);

@@ -363,7 +363,7 @@ int p2prma_signal_wait(p2prma_region *region, uint64_t at_least, int timeout_ms)
 	if (status)
 		return status;
 	struct threshold threshold = {&region->slot->signal, at_least};
-	if (loop_wait(&region->owner->host->loop, &region->slot->event, signal_reached, &threshold, timeout_ms))
+	if (loop_wait(&region->owner->host->loop, &region->slot->event, signal_reached, &threshold, timeout_ms, false))
 		return 0;
 	return fail(ETIMEDOUT, "the signal is at %" PRIu64 ", short of %" PRIu64 ", after %d ms",
 		    p2prma_signal_read(region), at_least, timeout_ms);

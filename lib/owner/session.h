@@ -13,7 +13,9 @@ struct session {
 
 	struct request_region region; /* Of the next request. */
 	struct slot *slot;	      /* That region's, while `seat` holds it. */
-	struct slot *_Atomic *seat;   /* Only during a step. */
+	size_t reach[RIGHTS_MASK +
+		     1]; /* Likewise: how much of it a plain request may touch, by the rights that it needs. */
+	struct slot *_Atomic *seat; /* Only during a step. */
 
 	/* Request numbers: the next to run, and those before which the origin knows, and wants to know, of the end. */
 	uint64_t next, told, asked;

@@ -4,17 +4,28 @@
 #include "base/descriptor.h"
 #include "base/error.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/timerfd.h>
 
 /* Gives a caller that is about to wait the time to take the lease instead. */
 constexpr uint64_t SOON = 30 * MICROSECOND;
 
-void source_lock_contended(struct source *source)
+/* The holder may need this core to finish, and if its priority is lower only a sleep gives it that. */
+bool source_lock_within(struct source *source, uint64_t patience)
 {
 	atomic_fetch_add(&source->contenders, 1);
-	pthread_mutex_lock(&source->lock);
+	bool taken;
+	for (uint64_t start = clock_now(), waited = 0;
+	     !(taken = !load_relaxed(&source->locked) && !atomic_exchange(&source->locked, true)) && waited < patience;
+	     waited = clock_now() - start) {
+		if (waited > 100 * MICROSECOND)
+			clock_pause(MIN(waited / 4, MILLISECOND));
+		else if (waited > 2 * MICROSECOND)
+			sched_yield();
+	}
 	atomic_fetch_sub(&source->contenders, 1);
+	return taken;
 }
 
 void loop_set_timer(struct loop *loop, uint64_t delay)
@@ -32,7 +43,7 @@ struct source *loop_add(struct loop *loop, const struct source_handlers *handler
 	if (source) {
 		loop->first_free = source->next_free;
 	} else if ((source = aligned_alloc(alignof(struct source), sizeof(*source)))) {
-		*source = (struct source){.lock = PTHREAD_MUTEX_INITIALIZER, .next_made = loop->last_made};
+		*source = (struct source){.next_made = loop->last_made};
 		store_release(&loop->last_made, source); /* Pairs with the service thread's maintain_all. */
 	}
 	pthread_mutex_unlock(&loop->lock);

@@ -27,16 +27,20 @@ struct source_handlers {
 
 /* Its memory stays a source until the loop closes, so a stale pointer leads only to a needless step. */
 struct source {
-	alignas(CACHE_LINE) pthread_mutex_t lock; /* The connection's own. */
+	/*
+	 * The connection's own lock. Every poll takes it, and a mutex's release is a second locked instruction, which
+	 * also waits for the last record's stores to cross to the reader's core.
+	 */
+	alignas(CACHE_LINE) atomic_bool locked;
 	const struct source_handlers *_Atomic handlers;
 	void *object;
 	void *_Atomic poller; /* The thread whose every poll should step it, or ANY_POLLER. Others seldom do. */
 	struct source *_Atomic next_hot;
 	struct source *previous_hot, *next_made, *next_free;
-	atomic_uint contenders; /* Pollers stand back for them, as a mutex is not fair. */
+	atomic_uint contenders; /* Pollers stand back for them, or they would starve. */
 	unsigned idle_ticks;
 	atomic_bool hot;
-	atomic_bool heated; /* Since it last began to cool. */
+	atomic_bool heated;    /* Since it last began to cool. */
 	atomic_bool signalled; /* A descriptor has had an event. */
 	atomic_bool active;    /* It has had work since the last tick. */
 };
@@ -92,22 +96,24 @@ void loop_set_timer(struct loop *loop, uint64_t delay);
 #define for_each_hot(source, loop)                                                                                     \
 	for (struct source *source = load_acquire(&(loop)->first_hot); source; source = load_acquire(&source->next_hot))
 
-void source_lock_contended(struct source *source);
-
-static inline void source_lock(struct source *source)
-{
-	if (unlikely(pthread_mutex_trylock(&source->lock)))
-		source_lock_contended(source);
-}
+/* False: it was not to be had in so many nanoseconds. */
+bool source_lock_within(struct source *source, uint64_t patience);
 
 static inline bool source_try_lock(struct source *source)
 {
-	return !load_relaxed(&source->contenders) && !pthread_mutex_trylock(&source->lock);
+	return likely(!load_relaxed(&source->contenders) && !load_relaxed(&source->locked)) &&
+	       !atomic_exchange_explicit(&source->locked, true, memory_order_acquire); /* Pairs with source_unlock. */
+}
+
+static inline void source_lock(struct source *source)
+{
+	if (unlikely(!source_try_lock(source)))
+		source_lock_within(source, UINT64_MAX);
 }
 
 static inline void source_unlock(struct source *source)
 {
-	pthread_mutex_unlock(&source->lock);
+	store_release(&source->locked, false); /* Pairs with the exchanges that take it. */
 }
 
 static inline void source_note_work(struct source *source)

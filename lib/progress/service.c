@@ -24,14 +24,11 @@ static void maintain_all(struct loop *loop, uint64_t now)
 			continue;
 		}
 		/* Its holder may be waiting for a GPU, or have been preempted. */
-		struct timespec until = to_timespec(clock_now() + MILLISECOND);
-		atomic_fetch_add(&source->contenders, 1);
-		bool locked = !pthread_mutex_clocklock(&source->lock, CLOCK_MONOTONIC, &until);
-		atomic_fetch_sub(&source->contenders, 1);
-		if (locked && load_acquire(&source->handlers) == handlers)
+		if (!source_lock_within(source, MILLISECOND))
+			continue;
+		if (load_acquire(&source->handlers) == handlers)
 			handlers->maintain(source->object, now);
-		if (locked)
-			source_unlock(source);
+		source_unlock(source);
 	}
 }
 

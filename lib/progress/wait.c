@@ -51,7 +51,7 @@ static void share_core(struct poller *self, uint64_t now, uint64_t idle_since)
 	bool outrun = away > COMPUTED && self->long_yields >= 3;
 	self->crowded = away && !outrun;
 	if (outrun)
-		self->outrun_until = now + 50 * away;
+		self->outrun_until = now + (away << MIN(self->long_yields - 3, 6));
 }
 
 static void ask_for_lease(struct loop *loop, struct poller *self)
@@ -64,7 +64,7 @@ static void ask_for_lease(struct loop *loop, struct poller *self)
 }
 
 /* Returns whether there was work. */
-static always_inline_ bool poll_once(struct loop *loop, struct poller *self)
+static always_inline_ bool poll_once(struct loop *loop, struct poller *self, bool with_links)
 {
 	unsigned polls = load_relaxed(&loop->polls);
 	if (unlikely(polls < TICK_MAX / POLL_GAP_MAX))
@@ -75,7 +75,7 @@ static always_inline_ bool poll_once(struct loop *loop, struct poller *self)
 	for_each_hot(source, loop)
 	{
 		void *poller = load_relaxed(&source->poller);
-		if (poller == ANY_POLLER || poller == this_thread() || thorough)
+		if (poller == ANY_POLLER || (with_links && poller == this_thread()) || thorough)
 			worked |= source_step(source, false);
 	}
 	return worked;
@@ -96,11 +96,11 @@ static always_inline_ void note_poll(struct poller *self, bool worked)
 void loop_progress(struct loop *loop)
 {
 	struct poller *self = &this_poller;
-	note_poll(self, poll_once(loop, self));
+	note_poll(self, poll_once(loop, self, true));
 }
 
-bool loop_wait(struct loop *loop, struct event_count *event, enum readiness (*check)(void *), void *argument,
-	       int timeout_ms)
+static never_inline bool wait_for(struct loop *loop, struct event_count *event, enum readiness (*check)(void *),
+				  void *argument, int timeout_ms, bool check_steps_links)
 {
 	struct poller *self = &this_poller;
 	uint64_t deadline = 0, idle_since = 0;
@@ -108,14 +108,10 @@ bool loop_wait(struct loop *loop, struct event_count *event, enum readiness (*ch
 		enum readiness readiness = check(argument);
 		if (readiness == READY)
 			return true;
-		bool served = poll_once(loop, self), worked = served || readiness == ADVANCING;
-		if (!timeout_ms) {
-			note_poll(self, worked);
-			return served && check(argument) == READY;
-		}
+		bool worked = poll_once(loop, self, !check_steps_links) || readiness == ADVANCING;
 		if (worked)
 			idle_since = 0;
-		else
+		else if (spins > CLOCK_EVERY)
 			cpu_relax();
 		if (spins % CLOCK_EVERY && (worked || !self->crowded))
 			continue;
@@ -143,4 +139,18 @@ bool loop_wait(struct loop *loop, struct event_count *event, enum readiness (*ch
 		self->regular_polls = 0;
 		idle_since = 0;
 	}
+}
+
+bool loop_wait(struct loop *loop, struct event_count *event, enum readiness (*check)(void *), void *argument,
+	       int timeout_ms, bool check_steps_links)
+{
+	if (timeout_ms)
+		return wait_for(loop, event, check, argument, timeout_ms, check_steps_links);
+	enum readiness readiness = check(argument);
+	if (readiness == READY)
+		return true;
+	struct poller *self = &this_poller;
+	bool served = poll_once(loop, self, !check_steps_links);
+	note_poll(self, served || readiness == ADVANCING);
+	return served && check(argument) == READY;
 }

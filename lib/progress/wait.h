@@ -12,7 +12,7 @@ enum readiness { NOT_READY, ADVANCING, READY };
  * time ran out.
  */
 bool loop_wait(struct loop *loop, struct event_count *event, enum readiness (*check)(void *), void *argument,
-	       int timeout_ms);
+	       int timeout_ms, bool check_steps_links);
 
 /* One poll, with nothing to wait for. */
 void loop_progress(struct loop *loop);

@@ -60,7 +60,7 @@ static uint64_t serve(const uint8_t *data, size_t size, char secret)
 	struct session *session = source->object;
 	source_lock(source);
 	while (session_serve(session) >= 0)
-		require(session->sender->delivered - session->sender->taken <= P2PRMA_INBOX_DEPTH);
+		require(session->sender->received - session->sender->credited <= P2PRMA_INBOX_DEPTH);
 	session_end(session);
 	source_unlock(source);
 	while (p2prma_notice_receive(context, &notice, 1, 0))
