@@ -12,10 +12,25 @@ cuda_dep = declare_dependency(
   dependencies: cc.has_function('dlopen') ? [] : cc.find_library('dl'),
 )
 
+folders = {
+  'base': 'address copy counters descriptor error handle interfaces options tile wire',
+  'gpu': cuda_found ? 'cuda gpu' : 'absent gpu',
+  'memory': 'arena intervals pages share slots store view',
+  'origin': 'attach check connection dial direct failure gpu_mapping issue map peer post queue reply retire',
+  'owner': 'execute inbox kinds overlap owner region session',
+  'path': 'listener network path',
+  'path/shm': 'connect stream trial',
+  'path/tcp': 'connect stream',
+  'path/verbs': verbs_found ? 'connect device pin stream work' : 'absent',
+  'progress': 'event loop service wait',
+}
 sources = files('context.c')
-foreach folder : ['base', 'memory', 'origin', 'owner', 'path', 'progress']
-  subdir(folder)
+foreach folder, names : folders
+  foreach name : names.split()
+    sources += files(folder / name + '.c')
+  endforeach
 endforeach
+
 link_deps = [threads_dep]
 if verbs_found
   link_deps += verbs_deps

@@ -2,7 +2,7 @@
 /* The origin's view of other contexts: peers, the remotes imported from them, and operations on those. */
 #pragma once
 
-#include "memory/stage.h"
+#include "gpu/gpu.h"
 #include "memory/view.h"
 #include "path/path.h"
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "base/descriptor.h"
+#include "gpu/gpu.h"
 #include "memory/arena.h"
-#include "memory/gpu.h"
 #include "memory/share.h"
 #include "memory/slots.h"
 #include "owner/inbox.h"

@@ -2,7 +2,7 @@
 /* A session is the owner's end of one link. Its source's lock guards it, and any thread may serve it. */
 #pragma once
 
-#include "memory/stage.h"
+#include "gpu/gpu.h"
 #include "owner/owner.h"
 
 struct session {

@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-#include "memory/cuda_symbols.h"
+#include "gpu/cuda_symbols.h"
 
 /* clang-format off */
 #define CALLS(each) \

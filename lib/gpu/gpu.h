@@ -29,7 +29,10 @@ struct gpu {
 	struct stage *spare_stages;
 };
 
-/* Any thread may call these. Those that give an int give 0 or a fault. */
+/*
+ * Reached only through a `struct gpu`, so a build without cuda.c has nothing of it to replace. Any thread may call
+ * these. Those that give an int give 0 or a fault.
+ */
 struct gpu_driver {
 	/* Both take the buffer that the copy uses, or null: then the wait is for all copies. */
 	int (*start_copy)(struct gpu *gpu, const struct tile *tile, char *target, struct gpu_buffer *buffer);
@@ -66,3 +69,28 @@ void gpus_close(struct gpu *known);
 
 /* Runs a put or get whose `local` is on a GPU, and waits for it. `target` may be any memory. */
 [[nodiscard("the copy may have failed")]] int gpu_apply(const struct tile *tile, char *target);
+
+/*
+ * A stage shows a tile's GPU memory as packed host bytes, from first to last. It has two pinned buffers, so that the GPU
+ * copies one while the caller sends or receives the other. `local` is read if the tile is a put, and written if it is
+ * a get. Returns 0 or a fault.
+ */
+[[nodiscard("there may be no stage")]] int stage_open(const struct tile *tile, struct stage **stage);
+
+/*
+ * Where the bytes after the first `done` are to be taken or left, and how many. Returns null if a copy has failed, and
+ * stage_close then says why.
+ */
+char *stage_window(struct stage *stage, size_t done, size_t *length);
+
+/* The same for a tile that is in host memory if it has no stage. */
+static inline char *tile_window(const struct tile *tile, struct stage *stage, size_t done, size_t *length)
+{
+	return stage ? stage_window(stage, done, length) : tile_local_run(tile, done, length);
+}
+
+/*
+ * Takes null too, and leaves it. Afterwards no copy is under way and, if `whole` and it returns 0, GPU work sees all
+ * that was written. If not `whole`, it starts no copy.
+ */
+int stage_close(struct stage **stage, bool whole);

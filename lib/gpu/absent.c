@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* Takes the place of cuda.c in a build without cuda.h. */
-#include "memory/gpu.h"
+#include "gpu/gpu.h"
 
 const char gpu_support[] = "not in this build, which takes all memory for host memory; rebuild with -Dcuda=enabled";
 

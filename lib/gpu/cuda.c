@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* CUDA's driver, found only in a process that has loaded it, and never started from here. */
 #include "base/error.h"
-#include "memory/cuda_symbols.h"
-#include "memory/gpu.h"
+#include "gpu/cuda_symbols.h"
+#include "gpu/gpu.h"
 
 #include <link.h>
 #include <stdlib.h>
@@ -166,7 +166,7 @@ static int advise(struct gpu *gpu, char *address, size_t length, p2prma_advice a
 }
 
 /* Where the caller prefers it, or else last sent it, or else on its own device. */
-static CUresult enqueue_homecoming(struct cuda_gpu *own, CUdeviceptr start, size_t length)
+static CUresult enqueue_prefetch(struct cuda_gpu *own, CUdeviceptr start, size_t length)
 {
 	int home = CU_DEVICE_INVALID;
 	cuda.cuMemRangeGetAttribute(&home, sizeof(home), CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION, start, length);
@@ -181,7 +181,7 @@ static CUresult enqueue_homecoming(struct cuda_gpu *own, CUdeviceptr start, size
 static void gather(struct gpu *gpu, char *address, size_t length)
 {
 	if (cuda.cuMemPrefetchAsync_v2)
-		in_context(gpu, "prefetch", enqueue_homecoming(cuda_of(gpu), (uintptr_t)address, length));
+		in_context(gpu, "prefetch", enqueue_prefetch(cuda_of(gpu), (uintptr_t)address, length));
 }
 
 static int ticket_issue(struct gpu *gpu, char *address, struct gpu_ticket *ticket)

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* Copies to and from GPU memory, whole or in stages, with any driver. */
+#include "gpu/gpu.h"
+
 #include "base/error.h"
-#include "memory/stage.h"
 
 #include <stdlib.h>
 

@@ -1,9 +1,0 @@
-sources += files(
-  'execute.c',
-  'inbox.c',
-  'kinds.c',
-  'overlap.c',
-  'owner.c',
-  'region.c',
-  'session.c',
-)

@@ -1,1 +1,0 @@
-sources += files('event.c', 'loop.c', 'service.c', 'wait.c')
