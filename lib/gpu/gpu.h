@@ -71,9 +71,9 @@ void gpus_close(struct gpu *known);
 [[nodiscard("the copy may have failed")]] int gpu_apply(const struct tile *tile, char *target);
 
 /*
- * A stage shows a tile's GPU memory as packed host bytes, from first to last. It has two pinned buffers, so that the GPU
- * copies one while the caller sends or receives the other. `local` is read if the tile is a put, and written if it is
- * a get. Returns 0 or a fault.
+ * A stage shows a tile's GPU memory as packed host bytes, from first to last. It has two pinned buffers, so that the
+ * GPU copies one while the caller sends or receives the other. `local` is read if the tile is a put, and written if it
+ * is a get. Returns 0 or a fault.
  */
 [[nodiscard("there may be no stage")]] int stage_open(const struct tile *tile, struct stage **stage);
 

@@ -5,11 +5,12 @@
 #include "path/verbs/verbs.h"
 
 #include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
 
-constexpr int RESOLVE_MS = 4000;
+constexpr uint8_t RETRIES = 6;		/* Soft-RoCE takes 7 to mean for ever. */
+constexpr uint8_t ACK_TIMEOUT_MAX = 18; /* 4.096 us << 18 is about a second. */
+constexpr uint8_t RNR_TIMER = 12;	/* 0.64 ms. Credits should make it needless. */
 constexpr unsigned CHAIN_MAX = 32;
 constexpr unsigned OWNER_DEPTH = 64; /* An owner posts nothing but replies. */
 
@@ -41,7 +42,7 @@ static void adopt_descriptor(int fd)
 	fcntl(descriptor_note(fd), F_SETFL, O_NONBLOCK);
 }
 
-struct rdma_event_channel *events_open(void)
+struct rdma_event_channel *events_open()
 {
 	struct rdma_event_channel *events = rdma_create_event_channel();
 	if (events)
@@ -71,11 +72,82 @@ static bool read_event(struct rdma_event_channel *events, struct cm_event *event
 	return true;
 }
 
-void verbs_break(struct verbs_channel *verbs)
+/* The longest for which all the retries fit the context's timeout. */
+static uint8_t ack_timeout(const struct options *options)
 {
-	if (!verbs->channel.broken)
-		snprintf(verbs->cause, sizeof(verbs->cause), "%s", last_cause());
-	verbs->channel.broken = true;
+	uint8_t exponent = ACK_TIMEOUT_MAX;
+	while ((RETRIES + 2) * ((uint64_t)4096 << exponent) > options->timeout * SECOND)
+		exponent--;
+	return exponent;
+}
+
+static int queue_pair_advance(struct verbs_channel *verbs, enum ibv_qp_state state)
+{
+	struct ibv_qp_attr attributes = {.qp_state = state};
+	int mask;
+	if (rdma_init_qp_attr(verbs->id, &attributes, &mask))
+		return system_fault("ask for a queue pair's settings");
+	attributes.min_rnr_timer = RNR_TIMER;
+	attributes.retry_cnt = RETRIES;
+	attributes.timeout = ack_timeout(&verbs->channel.host->options);
+	attributes.max_dest_rd_atomic = (uint8_t)MIN(attributes.max_dest_rd_atomic, verbs->path->reads_in);
+	attributes.max_rd_atomic = (uint8_t)MIN(attributes.max_rd_atomic, verbs->path->reads_out);
+	return (errno = ibv_modify_qp(verbs->qp, &attributes, mask)) ? system_fault("set up a queue pair") : 0;
+}
+
+static int queue_pair_create(struct verbs_channel *verbs, bool replacing)
+{
+	/* An error completes every request, signalled or not. */
+	unsigned depth = (unsigned)verbs->depth;
+	verbs->cq = ibv_create_cq(verbs->path->device, (int)depth + UPDATE_SLOTS, nullptr, verbs->wakeups, 0);
+	if (!verbs->cq)
+		return system_fault("make a completion queue");
+	/* No attribute gives the inline limit. A replacement must take all that its predecessor was given. */
+	for (;; verbs->inline_max /= 2) {
+		struct ibv_qp_init_attr wanted = {
+			.send_cq = verbs->cq,
+			.recv_cq = verbs->cq,
+			.cap = {depth, UPDATE_SLOTS, 1, 1, (uint32_t)verbs->inline_max},
+			.qp_type = IBV_QPT_RC,
+		};
+		verbs->qp = ibv_create_qp(verbs->path->domain, &wanted);
+		if (verbs->qp) {
+			verbs->inline_max = MIN(verbs->inline_max, wanted.cap.max_inline_data);
+			break;
+		}
+		if (!verbs->inline_max || replacing)
+			return system_fault("make a queue pair");
+	}
+	int status = queue_pair_advance(verbs, IBV_QPS_INIT);
+	for (unsigned slot = 0; !status && slot < UPDATE_SLOTS; slot++)
+		status = work_post_receive(verbs, slot);
+	return status;
+}
+
+static void destroy_queues(struct ibv_qp *qp, struct ibv_cq *cq)
+{
+	if (qp)
+		ibv_destroy_qp(qp);
+	if (cq)
+		ibv_destroy_cq(cq);
+}
+
+/* An old one goes last, or a NIC might give its number out again, and the peer's kernel refuse that as stale. */
+static int queue_pair_open(struct verbs_channel *verbs)
+{
+	struct ibv_qp *old_qp = verbs->qp;
+	struct ibv_cq *old_cq = verbs->cq;
+	if (old_qp) {
+		/* What it received counts as delivered. */
+		ibv_modify_qp(old_qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+		work_reap(verbs);
+	}
+	verbs->qp = nullptr;
+	verbs->posted = verbs->finished;
+	int status = queue_pair_create(verbs, old_qp);
+	destroy_queues(old_qp, old_cq);
+	verbs_arm(&verbs->channel, ARM_INPUT);
+	return status;
 }
 
 /* A welcome asks the origin to call again later. */
@@ -91,7 +163,7 @@ static void refuse_request(struct cm_event *request, bool welcome)
 void verbs_disconnect(struct channel *channel)
 {
 	struct verbs_channel *verbs = verbs_of(channel);
-	queue_pair_close(verbs);
+	destroy_queues(verbs->qp, verbs->cq);
 	if (verbs->id)
 		rdma_destroy_id(verbs->id);
 	if (verbs->old_id)
@@ -110,29 +182,19 @@ void verbs_disconnect(struct channel *channel)
 	}
 	work_abandon(verbs);
 	buffers_close(verbs);
-	free(verbs->works);
 	free(verbs);
 }
 
 static int channel_open(struct verbs_path *path, bool owner, struct verbs_channel **opened)
 {
 	size_t depth = owner ? MIN(path->depth, OWNER_DEPTH) : path->depth;
-	struct verbs_channel *verbs = calloc(1, sizeof(*verbs));
-	struct work *works = calloc(depth, sizeof(*works));
-	if (!verbs || !works) {
-		free(verbs);
-		free(works);
+	struct verbs_channel *verbs = calloc(1, sizeof(*verbs) + depth * sizeof(*verbs->works));
+	if (!verbs)
 		return fault(ENOMEM, "out of memory");
-	}
-	for (size_t i = 0; i < depth; i++) {
-		works[i].request.next = &works[(i + 1) % depth].request;
-		works[i].request.sg_list = &works[i].piece;
-	}
 	*verbs = (struct verbs_channel){
 		.channel = {.ops = &verbs_ops, .host = path->path.host, .grant.store_fd = -1},
 		.path = path,
 		.owner = owner,
-		.works = works,
 		.staged = FIRST_WORK,
 		.posted = FIRST_WORK,
 		.finished = FIRST_WORK,
@@ -141,10 +203,15 @@ static int channel_open(struct verbs_path *path, bool owner, struct verbs_channe
 		.updates_seen = FIRST_UPDATE,
 		.updates_told = FIRST_UPDATE,
 		.first_arrival = FIRST_UPDATE,
+		.depth = depth,
 		.mask = depth - 1,
 		.chain = MIN(depth / 2, CHAIN_MAX),
 		.inline_max = path->path.host->options.verbs_inline,
 	};
+	for (size_t i = 0; i < depth; i++) {
+		verbs->works[i].request.next = &verbs->works[(i + 1) % depth].request;
+		verbs->works[i].request.sg_list = &verbs->works[i].piece;
+	}
 	pthread_mutex_lock(&path->lock);
 	if (owner)
 		LIST_INSERT_HEAD(&path->accepted, verbs, in_accepted);
@@ -185,7 +252,7 @@ static int make_offer(struct verbs_channel *verbs, unsigned reads)
 		.private_data_len = sizeof(offer),
 		.responder_resources = verbs->owner ? (uint8_t)reads : 0,
 		.initiator_depth = verbs->owner ? 0 : (uint8_t)reads,
-		.retry_count = 6,
+		.retry_count = RETRIES,
 		.rnr_retry_count = 7,
 		.qp_num = verbs->qp->qp_num,
 	};
@@ -212,25 +279,6 @@ static int make_ready(struct verbs_channel *verbs)
 {
 	return queue_pair_advance(verbs, IBV_QPS_INIT)
 		       ?: queue_pair_advance(verbs, IBV_QPS_RTR) ?: queue_pair_advance(verbs, IBV_QPS_RTS);
-}
-
-static int start_resolving(struct verbs_channel *verbs)
-{
-	verbs->old_id = verbs->id; /* Until the owner has moved on, or it would take the origin to have left. */
-	verbs->id = nullptr;
-	if (rdma_create_id(verbs->events, &verbs->id, nullptr, RDMA_PS_TCP) ||
-	    rdma_resolve_addr(verbs->id, &verbs->here.any, &verbs->there.any, RESOLVE_MS))
-		return system_fault("resolve its RDMA address");
-	return 0;
-}
-
-void connection_resume(struct verbs_channel *verbs)
-{
-	defer_cancellation();
-	host_log(verbs->channel.host, LOG_DEBUG, "verbs: replacing a queue pair that met a released region");
-	verbs->state = RESUMING;
-	if (start_resolving(verbs))
-		verbs_break(verbs);
 }
 
 static int finish_connecting(struct verbs_channel *verbs, const struct cm_event *event)
@@ -329,7 +377,7 @@ int verbs_connect(struct path *path, const struct contact *contact, unsigned way
 	address_to_socket(&here.address, 0, &verbs->here);
 	address_to_socket(&there, contact->verbs_port, &verbs->there);
 	status = getrandom(&verbs->token, sizeof(verbs->token), 0) < 0 ? system_fault("draw random bytes")
-									: watch(verbs) ?: start_resolving(verbs);
+									: watch(verbs) ?: verbs_resolve(verbs);
 	if (status)
 		verbs_disconnect(&verbs->channel);
 	else

@@ -80,12 +80,12 @@ static void buffers_free(struct verbs_channel *verbs)
 		ibv_dereg_mr(verbs->inbound_mr);
 	if (verbs->local_mr)
 		ibv_dereg_mr(verbs->local_mr);
-	if (verbs->memory) {
-		munmap(verbs->memory, verbs->memory_size);
+	if (verbs->inbound) {
+		munmap(verbs->inbound, verbs->memory_size);
 		atomic_fetch_sub(&verbs->path->buffer_bytes, verbs->memory_size);
 	}
 	verbs->inbound_mr = verbs->local_mr = nullptr;
-	verbs->memory = nullptr;
+	verbs->inbound = nullptr;
 }
 
 /* The inbound ring is all that the peer can reach, and it doubles as the target of a flush's READ. */
@@ -97,7 +97,7 @@ static bool buffers_try(struct verbs_channel *verbs, size_t ring_size, size_t bo
 	if (!memory)
 		return false;
 	madvise(memory, size, MADV_DONTFORK);
-	verbs->memory = verbs->inbound = memory;
+	verbs->inbound = memory;
 	verbs->memory_size = size;
 	atomic_fetch_add(&verbs->path->buffer_bytes, size);
 	verbs->outbound = (struct ring){.bytes = memory + ring_span, .size = ring_size};

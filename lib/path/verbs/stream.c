@@ -5,42 +5,6 @@
 /* Kept for bare acknowledgements. At most two of those are ever unacknowledged, as each answers half the slots. */
 constexpr unsigned SPARE_SLOTS = 4;
 
-static void refuse(struct verbs_channel *verbs, const char *what)
-{
-	protocol_fault(what);
-	verbs_break(verbs);
-}
-
-void stream_take_update(struct verbs_channel *verbs, const struct update *update)
-{
-	int32_t ahead = (int32_t)(update->number - verbs->updates_seen);
-	if (ahead > 1)
-		refuse(verbs, "an update out of turn");
-	if (ahead != 1) /* An old one was posted again on a new queue pair. */
-		return;
-	verbs->updates_seen++;
-	verbs->updates_acknowledged = update->seen;
-	verbs->outbound.freed = update->read;
-	if (!update->length)
-		return;
-	if (!ring_segment(verbs->inbound, verbs->outbound.size, update->end, update->length)) {
-		refuse(verbs, "bytes outside the ring");
-		return;
-	}
-	/* When short of room, joining across a lost move errs on the side of cancelling a signal. */
-	struct update *last = &verbs->arrivals[(verbs->first_arrival + verbs->arrival_count - 1) % ARRIVALS_MAX];
-	if (verbs->arrival_count && last->end == update->end - update->length && last->end % verbs->outbound.size &&
-	    (last->moves_lost == update->moves_lost || verbs->arrival_count >= ARRIVALS_MAX - 2)) {
-		uint32_t length = last->length + update->length;
-		*last = *update;
-		last->length = length;
-	} else if (verbs->arrival_count < ARRIVALS_MAX) {
-		verbs->arrivals[(verbs->first_arrival + verbs->arrival_count++) % ARRIVALS_MAX] = *update;
-	} else {
-		refuse(verbs, "more than the ring holds");
-	}
-}
-
 static bool stage_update(struct verbs_channel *verbs, size_t length, unsigned slots)
 {
 	if (verbs->updates_sent - verbs->updates_acknowledged >= slots)
@@ -68,7 +32,7 @@ static bool stage_update(struct verbs_channel *verbs, size_t length, unsigned sl
 	return true;
 }
 
-bool stream_stage(struct verbs_channel *verbs)
+static bool stream_stage(struct verbs_channel *verbs)
 {
 	struct channel *channel = &verbs->channel;
 	size_t length = (size_t)(channel->out - verbs->unsent);
@@ -83,6 +47,13 @@ bool verbs_send(struct channel *channel)
 	bool staged = stream_stage(verbs_of(channel));
 	work_post(verbs_of(channel));
 	return staged;
+}
+
+/* Bytes written earlier go first, so that this move's failure cancels only the signals that follow it. */
+size_t verbs_move(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
+		  bool get)
+{
+	return stream_stage(verbs_of(channel)) ? work_move(channel, target, offset, local, length, get) : 0;
 }
 
 /* Tells the peer of room that it may be waiting for. */
@@ -111,7 +82,7 @@ static void poll_all(struct verbs_channel *verbs)
 		connection_poll(verbs);
 	work_reap(verbs);
 	acknowledge(verbs);
-	give_up_if_overdue(verbs); /* A caller that keeps polling may keep verbs_tend out. */
+	give_up_if_overdue(verbs); /* A caller that keeps polling may keep verbs_maintain out. */
 }
 
 bool verbs_reserve(struct channel *channel, size_t need)

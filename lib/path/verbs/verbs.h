@@ -16,6 +16,7 @@
 #include <rdma/rdma_cma.h>
 
 constexpr int UPDATE_SLOTS = 64; /* Receives that each side keeps posted. */
+constexpr int RESOLVE_MS = 4000;
 constexpr unsigned ARRIVALS_MAX = 16;
 constexpr unsigned HELD_BACK_PIECES = 2;
 constexpr size_t RING_SIZE_MIN = 4 * KIB;
@@ -88,9 +89,8 @@ struct verbs_channel {
 	enum verbs_state state;
 	bool owner;
 
-	struct work *works;
 	uint64_t staged, posted, finished; /* Work is numbered by these. */
-	uint64_t mask, chain;
+	uint64_t depth, mask, chain;
 	uint64_t last_key;	      /* Of the newest work. */
 	uint64_t reads_end, gets_end; /* Past the last READ, and the last that a caller asked for. */
 	size_t inline_max;
@@ -107,8 +107,7 @@ struct verbs_channel {
 	uint64_t reading_end, read, read_told;
 	uint32_t peer_rkey;
 
-	char *memory;
-	size_t memory_size;
+	size_t memory_size; /* Of the one mapping that has all the buffers, from `inbound` on. */
 	struct ibv_mr *inbound_mr, *local_mr;
 	struct ibv_comp_channel *wakeups;
 	struct ibv_cq *cq;
@@ -124,6 +123,8 @@ struct verbs_channel {
 	char cause[128];
 	LIST_ENTRY(verbs_channel) in_accepted;
 	struct cm_event *request; /* From the listener, for a first or a new queue pair. */
+
+	struct work works[] __attribute__((counted_by(depth)));
 };
 
 static inline struct verbs_channel *verbs_of(struct channel *channel)
@@ -142,8 +143,7 @@ static inline unsigned sink_access(const struct verbs_path *path)
 	return IBV_ACCESS_LOCAL_WRITE | (path->iwarp ? IBV_ACCESS_REMOTE_WRITE : 0);
 }
 
-/* Ends a channel, for the reason in last_cause(). */
-void verbs_break(struct verbs_channel *verbs);
+/* Each file calls only those listed before it, and device.c comes last. */
 
 /* pin.c */
 void pins_open(struct verbs_path *path);
@@ -151,46 +151,47 @@ void pins_close(struct verbs_path *path);
 struct pin *verbs_pin_open(struct path *path, char *address, size_t length);
 bool verbs_pin_expose(struct path *path, struct pin *pin, unsigned rights, struct target *target);
 bool verbs_pin_close(struct path *path, struct pin *pin);
-/* Holds a pin that covers the range, or returns NULL if it had better be bounced. */
+/* Holds a pin that covers the range, or returns null if it had better be bounced. */
 [[nodiscard]] struct pin *pin_acquire(struct verbs_channel *verbs, char *address, size_t length, bool written);
 void pin_release(struct verbs_path *path, struct pin *pin);
 [[nodiscard]] int buffers_open(struct verbs_channel *verbs);
 void buffers_close(struct verbs_channel *verbs);
 
 /* work.c */
-[[nodiscard]] int queue_pair_open(struct verbs_channel *verbs);
-[[nodiscard]] int queue_pair_advance(struct verbs_channel *verbs, enum ibv_qp_state state);
-void queue_pair_close(struct verbs_channel *verbs);
+/* Ends a channel, for the reason in last_cause(). */
+void verbs_break(struct verbs_channel *verbs);
+/* The origin's first step towards a first or a new queue pair. Its events lead connection_poll through the rest. */
+[[nodiscard]] int verbs_resolve(struct verbs_channel *verbs);
+int work_post_receive(struct verbs_channel *verbs, unsigned slot);
 [[nodiscard]] bool work_room(struct verbs_channel *verbs, unsigned count, size_t bounce_bytes);
 struct work *work_stage(struct verbs_channel *verbs, enum ibv_wr_opcode opcode, const void *local, size_t length);
 char *work_bounce(struct verbs_channel *verbs, size_t length);
 void work_post(struct verbs_channel *verbs);
 void work_reap(struct verbs_channel *verbs);
 void work_abandon(struct verbs_channel *verbs);
-size_t verbs_move(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
-		  bool get);
+size_t work_move(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
+		 bool get);
 void verbs_write_small(struct channel *channel, const struct target *target, size_t offset, const char *source,
 		       size_t length);
 void verbs_arm(struct channel *channel, unsigned interest);
 bool verbs_confirm(struct channel *channel);
 
-/* stream.c */
-void stream_take_update(struct verbs_channel *verbs, const struct update *update);
-[[nodiscard]] bool stream_stage(struct verbs_channel *verbs);
-bool verbs_reserve(struct channel *channel, size_t need);
-bool verbs_send(struct channel *channel);
-int verbs_receive(struct channel *channel, size_t need);
-void verbs_maintain(struct channel *channel, uint64_t now, bool waiting);
-bool verbs_drained(struct channel *channel);
-
 /* connect.c */
 struct rdma_event_channel *events_open(void);
 void events_close(struct loop *loop, struct rdma_event_channel *events);
 void connection_poll(struct verbs_channel *verbs);
-void connection_resume(struct verbs_channel *verbs);
 void verbs_listen(struct verbs_path *path);
 int verbs_accept(struct channel *channel);
 int verbs_connect(struct path *path, const struct contact *contact, unsigned way, struct source *source,
 		  struct counters *counters, struct channel **channel);
 int verbs_establish(struct channel *channel);
 void verbs_disconnect(struct channel *channel);
+
+/* stream.c */
+size_t verbs_move(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
+		  bool get);
+bool verbs_reserve(struct channel *channel, size_t need);
+bool verbs_send(struct channel *channel);
+int verbs_receive(struct channel *channel, size_t need);
+void verbs_maintain(struct channel *channel, uint64_t now, bool waiting);
+bool verbs_drained(struct channel *channel);

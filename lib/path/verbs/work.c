@@ -1,107 +1,30 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* A channel's queue pair, and the work requests on it: chained, mostly unsignalled, and kept until they finish. */
-#include "base/descriptor.h"
+/* A channel's work requests, which are chained, mostly unsignalled and kept until they finish; and their completions.
+ */
 #include "base/memcheck.h"
 #include "path/verbs/verbs.h"
 
+#include <stdio.h>
+
 constexpr uint64_t RECEIVE_ID = (uint64_t)1 << 63;
-constexpr uint8_t RETRIES = 6;		/* Soft-RoCE takes 7 to mean for ever. */
-constexpr uint8_t ACK_TIMEOUT_MAX = 18; /* 4.096 us << 18 is about a second. */
-constexpr uint8_t RNR_TIMER = 12;	/* 0.64 ms. Credits should make it needless. */
+
+void verbs_break(struct verbs_channel *verbs)
+{
+	if (!verbs->channel.broken)
+		snprintf(verbs->cause, sizeof(verbs->cause), "%s", last_cause());
+	verbs->channel.broken = true;
+}
 
 static struct work *work_at(struct verbs_channel *verbs, uint64_t number)
 {
 	return &verbs->works[number & verbs->mask];
 }
 
-static int post_receive(struct verbs_channel *verbs, unsigned slot)
+int work_post_receive(struct verbs_channel *verbs, unsigned slot)
 {
 	struct ibv_sge piece = {(uintptr_t)&verbs->receives[slot], sizeof(struct update), verbs->local_mr->lkey};
 	struct ibv_recv_wr request = {.wr_id = RECEIVE_ID | slot, .sg_list = &piece, .num_sge = 1}, *refused;
 	return ibv_post_recv(verbs->qp, &request, &refused) ? fault(EIO, "cannot post a receive") : 0;
-}
-
-/* The longest for which all the retries fit the context's timeout. */
-static uint8_t ack_timeout(const struct options *options)
-{
-	uint8_t exponent = ACK_TIMEOUT_MAX;
-	while ((RETRIES + 2) * ((uint64_t)4096 << exponent) > options->timeout * SECOND)
-		exponent--;
-	return exponent;
-}
-
-int queue_pair_advance(struct verbs_channel *verbs, enum ibv_qp_state state)
-{
-	struct ibv_qp_attr attributes = {.qp_state = state};
-	int mask;
-	if (rdma_init_qp_attr(verbs->id, &attributes, &mask))
-		return system_fault("ask for a queue pair's settings");
-	attributes.min_rnr_timer = RNR_TIMER;
-	attributes.retry_cnt = RETRIES;
-	attributes.timeout = ack_timeout(&verbs->channel.host->options);
-	attributes.max_dest_rd_atomic = (uint8_t)MIN(attributes.max_dest_rd_atomic, verbs->path->reads_in);
-	attributes.max_rd_atomic = (uint8_t)MIN(attributes.max_rd_atomic, verbs->path->reads_out);
-	return (errno = ibv_modify_qp(verbs->qp, &attributes, mask)) ? system_fault("set up a queue pair") : 0;
-}
-
-static int queue_pair_create(struct verbs_channel *verbs, bool replacing)
-{
-	/* An error completes every request, signalled or not. */
-	unsigned depth = (unsigned)verbs->mask + 1;
-	verbs->cq = ibv_create_cq(verbs->path->device, (int)depth + UPDATE_SLOTS, nullptr, verbs->wakeups, 0);
-	if (!verbs->cq)
-		return system_fault("make a completion queue");
-	/* No attribute gives the inline limit. A replacement must take all that its predecessor was given. */
-	for (;; verbs->inline_max /= 2) {
-		struct ibv_qp_init_attr wanted = {
-			.send_cq = verbs->cq,
-			.recv_cq = verbs->cq,
-			.cap = {depth, UPDATE_SLOTS, 1, 1, (uint32_t)verbs->inline_max},
-			.qp_type = IBV_QPT_RC,
-		};
-		verbs->qp = ibv_create_qp(verbs->path->domain, &wanted);
-		if (verbs->qp) {
-			verbs->inline_max = MIN(verbs->inline_max, wanted.cap.max_inline_data);
-			break;
-		}
-		if (!verbs->inline_max || replacing)
-			return system_fault("make a queue pair");
-	}
-	int status = queue_pair_advance(verbs, IBV_QPS_INIT);
-	for (unsigned slot = 0; !status && slot < UPDATE_SLOTS; slot++)
-		status = post_receive(verbs, slot);
-	return status;
-}
-
-static void destroy_queues(struct ibv_qp *qp, struct ibv_cq *cq)
-{
-	if (qp)
-		ibv_destroy_qp(qp);
-	if (cq)
-		ibv_destroy_cq(cq);
-}
-
-/* An old one goes last, or a NIC might give its number out again, and the peer's kernel refuse that as stale. */
-int queue_pair_open(struct verbs_channel *verbs)
-{
-	struct ibv_qp *old_qp = verbs->qp;
-	struct ibv_cq *old_cq = verbs->cq;
-	if (old_qp) {
-		/* What it received counts as delivered. */
-		ibv_modify_qp(old_qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
-		work_reap(verbs);
-	}
-	verbs->qp = nullptr;
-	verbs->posted = verbs->finished;
-	int status = queue_pair_create(verbs, old_qp);
-	destroy_queues(old_qp, old_cq);
-	verbs_arm(&verbs->channel, ARM_INPUT);
-	return status;
-}
-
-void queue_pair_close(struct verbs_channel *verbs)
-{
-	destroy_queues(verbs->qp, verbs->cq);
 }
 
 /*
@@ -122,7 +45,7 @@ void verbs_arm(struct channel *channel, unsigned interest)
 
 static always_inline_ bool has_room(struct verbs_channel *verbs, unsigned count, size_t bounce_bytes)
 {
-	return verbs->staged + count - verbs->finished <= verbs->mask + 1 && ring_claim(&verbs->bounce, bounce_bytes);
+	return verbs->staged + count - verbs->finished <= verbs->depth && ring_claim(&verbs->bounce, bounce_bytes);
 }
 
 bool work_room(struct verbs_channel *verbs, unsigned count, size_t bounce_bytes)
@@ -271,6 +194,61 @@ static bool take_failure(struct verbs_channel *verbs, const struct ibv_wc *compl
 	return false;
 }
 
+int verbs_resolve(struct verbs_channel *verbs)
+{
+	verbs->old_id = verbs->id; /* Until the owner has moved on, or it would take the origin to have left. */
+	verbs->id = nullptr;
+	if (rdma_create_id(verbs->events, &verbs->id, nullptr, RDMA_PS_TCP) ||
+	    rdma_resolve_addr(verbs->id, &verbs->here.any, &verbs->there.any, RESOLVE_MS))
+		return system_fault("resolve its RDMA address");
+	return 0;
+}
+
+static void replace_queue_pair(struct verbs_channel *verbs)
+{
+	defer_cancellation();
+	host_log(verbs->channel.host, LOG_DEBUG, "verbs: replacing a queue pair that met a released region");
+	verbs->state = RESUMING;
+	if (verbs_resolve(verbs))
+		verbs_break(verbs);
+}
+
+static void refuse(struct verbs_channel *verbs, const char *what)
+{
+	protocol_fault(what);
+	verbs_break(verbs);
+}
+
+static void take_update(struct verbs_channel *verbs, const struct update *update)
+{
+	int32_t ahead = (int32_t)(update->number - verbs->updates_seen);
+	if (ahead > 1)
+		refuse(verbs, "an update out of turn");
+	if (ahead != 1) /* An old one was posted again on a new queue pair. */
+		return;
+	verbs->updates_seen++;
+	verbs->updates_acknowledged = update->seen;
+	verbs->outbound.freed = update->read;
+	if (!update->length)
+		return;
+	if (!ring_segment(verbs->inbound, verbs->outbound.size, update->end, update->length)) {
+		refuse(verbs, "bytes outside the ring");
+		return;
+	}
+	/* When short of room, joining across a lost move errs on the side of cancelling a signal. */
+	struct update *last = &verbs->arrivals[(verbs->first_arrival + verbs->arrival_count - 1) % ARRIVALS_MAX];
+	if (verbs->arrival_count && last->end == update->end - update->length && last->end % verbs->outbound.size &&
+	    (last->moves_lost == update->moves_lost || verbs->arrival_count >= ARRIVALS_MAX - 2)) {
+		uint32_t length = last->length + update->length;
+		*last = *update;
+		last->length = length;
+	} else if (verbs->arrival_count < ARRIVALS_MAX) {
+		verbs->arrivals[(verbs->first_arrival + verbs->arrival_count++) % ARRIVALS_MAX] = *update;
+	} else {
+		refuse(verbs, "more than the ring holds");
+	}
+}
+
 void work_reap(struct verbs_channel *verbs)
 {
 	struct ibv_wc completions[16];
@@ -283,8 +261,8 @@ void work_reap(struct verbs_channel *verbs)
 				resume |= take_failure(verbs, completion);
 			} else if (completion->wr_id & RECEIVE_ID) {
 				struct update update = verbs->receives[slot];
-				post_receive(verbs, slot);
-				stream_take_update(verbs, &update);
+				work_post_receive(verbs, slot);
+				take_update(verbs, &update);
 			} else {
 				finish_before(verbs, completion->wr_id + 1);
 				count_event(verbs->channel.counters, VERBS_COMPLETIONS, 1);
@@ -296,7 +274,7 @@ void work_reap(struct verbs_channel *verbs)
 		}
 	}
 	if (resume && !verbs->channel.broken)
-		connection_resume(verbs);
+		replace_queue_pair(verbs);
 }
 
 /*
@@ -326,13 +304,12 @@ static void go_on_chaining(struct verbs_channel *verbs)
 	verbs->channel.small_writes = inlines && end > verbs->staged ? (unsigned)(end - verbs->staged) : 0;
 }
 
-size_t verbs_move(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
-		  bool get)
+size_t work_move(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
+		 bool get)
 {
 	struct verbs_channel *verbs = verbs_of(channel);
-	/* Bytes written earlier go first, so that this move's failure cancels only the signals that follow it. */
 	size_t bounced = MIN(length, verbs->bounce.size / 4);
-	if (!stream_stage(verbs) || !work_room(verbs, 1, align_up(bounced, 8)))
+	if (!work_room(verbs, 1, align_up(bounced, 8)))
 		return 0;
 	struct pin *pin = nullptr;
 	size_t pinned = MIN(length, verbs->path->message_max);
