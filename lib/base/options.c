@@ -11,107 +11,77 @@ static constexpr int WORDS_MAX = 4096;
 
 const char *const path_names[PATH_COUNT] = {"shm", "verbs", "tcp"};
 
-/* Part of a string, with no NUL of its own. */
-struct span {
-	const char *bytes;
-	int length;
-};
-
 struct setting {
 	const char *name, *variable;
 	/* Takes the value or, for a list, each item. Without it, the value is a number. */
-	int (*parse)(struct span value, struct options *options);
+	int (*parse)(const char *value, struct options *options);
 	bool is_list;
 	size_t field, size; /* What a new value replaces. */
 	unsigned least, most;
 };
 
-static bool span_is(struct span span, const char *word)
+/* Its index, or -1. */
+static int find_word(const char *word, const char *const *words, int count)
 {
-	return strlen(word) == (size_t)span.length && !strncasecmp(span.bytes, word, (size_t)span.length);
-}
-
-static int span_find(struct span span, const char *const *words, int count)
-{
-	while (count-- && !span_is(span, words[count]))
+	while (count-- && strcasecmp(word, words[count]))
 		;
 	return count;
 }
 
-static struct span span_trim(const char *start, const char *end)
+static char *trim(char *text)
 {
-	while (start < end && strchr(SPACES, *start))
-		start++;
-	while (start < end && strchr(SPACES, end[-1]))
-		end--;
-	return (struct span){start, (int)(end - start)};
+	text += strspn(text, SPACES);
+	for (size_t length = strlen(text); length && strchr(SPACES, text[length - 1]); length--)
+		text[length - 1] = '\0';
+	return text;
 }
 
-/* Leaves in `span` what comes before the first `separator`, and gives what follows it. False if there is none. */
-static bool span_split(struct span *span, char separator, struct span *rest)
+/* Ends trimmed text at its first `separator`, and gives what follows that, or null. Both parts are trimmed. */
+static char *split(char *text, const char *separator)
 {
-	const char *end = span->bytes + span->length, *at = memchr(span->bytes, separator, (size_t)span->length);
-	if (at) {
-		*span = span_trim(span->bytes, at);
-		*rest = span_trim(at + 1, end);
-	}
-	return at;
+	trim(strsep(&text, separator));
+	return text ? trim(text) : nullptr;
 }
 
-static bool span_to_address(struct span span, struct address *address)
-{
-	char text[INET6_ADDRSTRLEN];
-	return snprintf(text, sizeof(text), "%.*s", span.length, span.bytes) < (int)sizeof(text) &&
-	       address_parse(text, address);
-}
-
-static int parse_number(struct span value, unsigned least, unsigned most, unsigned *parsed)
+static int parse_number(const char *value, unsigned least, unsigned most, unsigned *parsed)
 {
 	char *end;
-	unsigned long number = strtoul(value.bytes, &end, 10);
-	if (!value.length || !isdigit((unsigned char)*value.bytes) || end != value.bytes + value.length ||
-	    number < least || number > most)
-		return fault(EINVAL, "\"%.*s\" is not a whole number from %u to %u", value.length, value.bytes, least,
-			     most);
+	unsigned long number = strtoul(value, &end, 10);
+	if (!isdigit((unsigned char)*value) || *end || number < least || number > most)
+		return fault(EINVAL, "\"%s\" is not a whole number from %u to %u", value, least, most);
 	*parsed = (unsigned)number;
 	return 0;
 }
 
-static int parse_range(struct span value, unsigned most, struct range *range)
+static int parse_range(const char *value, unsigned most, struct range *range)
 {
-	struct span first = value, last = value;
-	span_split(&first, '-', &last);
+	char *first = strdupa(value), *last = split(first, "-") ?: first;
 	if (parse_number(first, 0, most, &range->first) || parse_number(last, range->first, most, &range->last))
-		return fault(EINVAL, "\"%.*s\" is neither a number up to %u nor a rising range like 10-15",
-			     value.length, value.bytes, most);
+		return fault(EINVAL, "\"%s\" is neither a number up to %u nor a rising range like 10-15", value, most);
 	return 0;
 }
 
-static int parse_path(struct span name, struct options *options)
+static int parse_path(const char *name, struct options *options)
 {
-	int path = span_find(name, path_names, PATH_COUNT);
+	int path = find_word(name, path_names, PATH_COUNT);
 	if (path < 0)
-		return fault(EINVAL, "there is no path \"%.*s\"; choose from shm, verbs and tcp", name.length,
-			     name.bytes);
+		return fault(EINVAL, "there is no path \"%s\"; choose from shm, verbs and tcp", name);
 	options->paths |= 1U << path;
 	options->paths_chosen = true;
 	return 0;
 }
 
-static int parse_interface(struct span item, struct options *options)
+static int parse_interface(const char *item, struct options *options)
 {
 	struct interface_choice choice = {};
-	struct span name = item, prefix;
-	bool has_prefix = span_split(&name, '/', &prefix);
-	if (span_to_address(name, &choice.subnet.address)) {
+	char *name = strdupa(item), *prefix = split(name, "/");
+	if (address_parse(name, &choice.subnet.address)) {
 		unsigned most = address_is_v4(&choice.subnet.address) ? 32 : ADDRESS_BITS, bits = most;
-		if (has_prefix && parse_number(prefix, 0, most, &bits))
-			return fault(EINVAL, "in the subnet \"%.*s\", %s", item.length, item.bytes, last_cause());
+		if (prefix && parse_number(prefix, 0, most, &bits))
+			return fault(EINVAL, "in the subnet \"%s\", %s", item, last_cause());
 		choice.subnet.bits = ADDRESS_BITS - most + bits;
-	} else if (has_prefix || !name.length ||
-		   snprintf(choice.name, IF_NAMESIZE, "%.*s", name.length, name.bytes) >= IF_NAMESIZE) {
-		return fault(EINVAL, "\"%.*s\" is neither an interface's name nor a subnet like 10.4.0.0/24",
-			     item.length, item.bytes);
+	} else if (prefix || !*name || snprintf(choice.name, IF_NAMESIZE, "%s", name) >= IF_NAMESIZE) {
+		return fault(EINVAL, "\"%s\" is neither an interface's name nor a subnet like 10.4.0.0/24", item);
 	}
 	if (options->interface_count == array_length(options->interfaces))
 		return fault(EINVAL, "the list is longer than %u; name a subnet instead", options->interface_count);
@@ -119,43 +89,42 @@ static int parse_interface(struct span item, struct options *options)
 	return 0;
 }
 
-static int parse_ports(struct span value, struct options *options)
+static int parse_ports(const char *value, struct options *options)
 {
 	int status = parse_range(value, UINT16_MAX, &options->ports);
 	if (!status && !options->ports.first && options->ports.last)
-		return fault(EINVAL, "the range \"%.*s\" has port 0, which means any", value.length, value.bytes);
+		return fault(EINVAL, "the range \"%s\" has port 0, which means any", value);
 	return status;
 }
 
 /* ADDRESS, ADDRESS:PORT, [ADDRESS] or [ADDRESS]:PORT. */
-static int parse_advertised(struct span item, struct options *options)
+static int parse_advertised(const char *item, struct options *options)
 {
-	struct span host = item, before = item, port;
+	char *host = strdupa(item), *bracketed = split(host, "["), *port = nullptr;
 	struct address address;
-	bool has_port = false, well_formed = true;
-	if (span_split(&before, '[', &host)) {
-		struct span after = {};
-		well_formed = !before.length && span_split(&host, ']', &after);
-		has_port = well_formed && span_split(&after, ':', &port);
-		well_formed &= !after.length;
-	} else if (!span_to_address(item, &address)) {
-		has_port = span_split(&host, ':', &port);
+	bool well_formed = true;
+	if (bracketed) {
+		char *after = split(bracketed, "]");
+		port = after ? split(after, ":") : nullptr;
+		well_formed = !*host && after && !*after;
+		host = bracketed;
+	} else if (!address_parse(host, &address)) {
+		port = split(host, ":");
 	}
-	if (!well_formed || !span_to_address(host, &address) || span_is(host, "0.0.0.0") || span_is(host, "::"))
-		return fault(EINVAL, "\"%.*s\" is not a host's IP address, like 10.1.0.1 or [2001:db8::1]:7000",
-			     item.length, item.bytes);
+	if (!well_formed || !address_parse(host, &address) || !strcmp(host, "0.0.0.0") || !strcmp(host, "::"))
+		return fault(EINVAL, "\"%s\" is not a host's IP address, like 10.1.0.1 or [2001:db8::1]:7000", item);
 	unsigned number = 0;
-	if (has_port && parse_number(port, 1, UINT16_MAX, &number))
+	if (port && parse_number(port, 1, UINT16_MAX, &number))
 		return fault(EINVAL, "the port %s", last_cause());
 	if (options->advertised.count && number != options->advertised_port)
-		return fault(EINVAL, "\"%.*s\" needs the same port as the address before it", item.length, item.bytes);
+		return fault(EINVAL, "\"%s\" needs the same port as the address before it", item);
 	options->advertised_port = number;
 	if (address_set_add(&options->advertised, &address) < 0)
-		return fault(EINVAL, "a handle has no room left for \"%.*s\"", item.length, item.bytes);
+		return fault(EINVAL, "a handle has no room left for \"%s\"", item);
 	return 0;
 }
 
-static int parse_cpus(struct span item, struct options *options)
+static int parse_cpus(const char *item, struct options *options)
 {
 	struct range cpus;
 	if (parse_range(item, CPU_SETSIZE - 1, &cpus))
@@ -166,13 +135,12 @@ static int parse_cpus(struct span item, struct options *options)
 	return 0;
 }
 
-static int parse_log(struct span value, struct options *options)
+static int parse_log(const char *value, struct options *options)
 {
 	static const char *const levels[] = {"off", "warn", "info", "debug"};
-	int level = span_find(value, levels, array_length(levels));
+	int level = find_word(value, levels, array_length(levels));
 	if (level < 0)
-		return fault(EINVAL, "there is no level \"%.*s\"; choose from off, warn, info and debug", value.length,
-			     value.bytes);
+		return fault(EINVAL, "there is no level \"%s\"; choose from off, warn, info and debug", value);
 	options->log = (enum log_level)level;
 	return 0;
 }
@@ -193,23 +161,23 @@ static const struct setting settings[] = {
 	{"verbs_reads", "P2PRMA_VERBS_READS", FIELD(verbs_reads), 1, 255},
 };
 
-static int apply(const struct setting *setting, struct span value, struct options *options)
+static int apply(const struct setting *setting, char *value, struct options *options)
 {
 	void *field = memset((char *)options + setting->field, 0, setting->size);
 	if (!setting->parse)
 		return parse_number(value, setting->least, setting->most, field);
-	for (struct span rest; setting->is_list && span_split(&value, ',', &rest); value = rest)
+	for (char *rest; setting->is_list && (rest = split(value, ",")); value = rest)
 		if (setting->parse(value, options))
 			return -EINVAL;
 	return setting->parse(value, options);
 }
 
-static int apply_word(struct span name, struct span value, bool has_value, struct options *options)
+static int apply_word(const char *name, char *value, struct options *options)
 {
 	for (const struct setting *setting = settings; setting < settings + array_length(settings); setting++) {
-		if (!span_is(name, setting->name))
+		if (strcasecmp(name, setting->name))
 			continue;
-		if (!has_value)
+		if (!value)
 			return fault(EINVAL, "option %s needs a value, as in %s=VALUE", setting->name, setting->name);
 		if (apply(setting, value, options))
 			return fault(EINVAL, "option %s: %s", setting->name, last_cause());
@@ -219,40 +187,38 @@ static int apply_word(struct span name, struct span value, bool has_value, struc
 	struct text known = {names, sizeof(names), 0};
 	for (size_t i = 0; i < array_length(settings); i++)
 		text_add(&known, "%s%s", i ? ", " : "", settings[i].name);
-	return fault(EINVAL, "unknown option \"%.*s\"; the options are %s", MIN(name.length, 200), name.bytes, names);
+	return fault(EINVAL, "unknown option \"%.200s\"; the options are %s", name, names);
 }
 
 /* A value ends at white space, unless that stands beside a comma. */
-static const char *value_end(const char *at)
+static char *value_end(char *at)
 {
 	for (;;) {
-		const char *end = at + strcspn(at, SPACES), *next = end + strspn(end, SPACES);
+		char *end = at + strcspn(at, SPACES), *next = end + strspn(end, SPACES);
 		if (!*next || end == at || (end[-1] != ',' && *next != ','))
 			return end;
 		at = next;
 	}
 }
 
-static int apply_words(const char *at, struct options *options)
+static int apply_words(const char *words, struct options *options)
 {
-	if (strnlen(at, WORDS_MAX + 1) > WORDS_MAX)
+	if (strnlen(words, WORDS_MAX + 1) > WORDS_MAX)
 		return fault(EINVAL, "the options are longer than %d bytes", WORDS_MAX);
+	char *at = strdupa(words);
 	if (!strncmp(at, "\xef\xbb\xbf", 3))
 		at += 3;
-	while (*(at += strspn(at, SPACES))) {
-		struct span name = {at, (int)strcspn(at, SPACES "=")};
-		at += name.length;
-		at += strspn(at, SPACES);
-		bool has_value = *at == '=';
-		at += has_value;
-		at += strspn(at, SPACES);
-		struct span value = span_trim(at, value_end(at));
-		int status = apply_word(name, value, has_value, options);
-		if (status)
-			return status;
-		at = value.bytes + value.length;
+	int status = 0;
+	while (!status && *(at += strspn(at, SPACES))) {
+		char *name = at, *name_end = at + strcspn(at, SPACES "="),
+		     *equals = name_end + strspn(name_end, SPACES);
+		char *value = *equals == '=' ? equals + 1 + strspn(equals + 1, SPACES) : nullptr;
+		char *end = value ? value_end(value) : name_end;
+		at = *end ? end + 1 : end;
+		*name_end = *end = '\0';
+		status = apply_word(name, value, options);
 	}
-	return 0;
+	return status;
 }
 
 int options_read(const char *words, struct options *options)
@@ -268,8 +234,8 @@ int options_read(const char *words, struct options *options)
 	};
 	for (const struct setting *setting = settings; setting < settings + array_length(settings); setting++) {
 		const char *text = secure_getenv(setting->variable) ?: "";
-		struct span value = span_trim(text, text + strnlen(text, WORDS_MAX));
-		if (value.length && apply(setting, value, options))
+		char *value = trim(strndupa(text, WORDS_MAX));
+		if (*value && apply(setting, value, options))
 			return fault(EINVAL, "%s: %s", setting->variable, last_cause());
 	}
 	return words ? apply_words(words, options) : 0;
