@@ -21,7 +21,7 @@ int counters_list(const struct counters *counters, p2prma_counter *list, size_t 
 		"connections.made",  "connections.accepted", "errors", "requests.served", "verbs.posts",
 		"verbs.completions", "verbs.copied_bytes",
 	};
-	p2prma_counter all[2 * PATH_COUNT * ROUTE_COUNT + EVENT_COUNT] = {0}, *next = all;
+	p2prma_counter all[2 * PATH_COUNT * ROUTE_COUNT + EVENT_COUNT] = {}, *next = all;
 	for (int path = 0; path < PATH_COUNT; path++) {
 		for (enum route route = first_route[path]; route < ROUTE_COUNT; route++, next += 2) {
 			snprintf(next[0].name, sizeof(next->name), "%s.%s.operations", path_names[path], routes[route]);

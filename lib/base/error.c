@@ -5,15 +5,15 @@
 #include <stdio.h>
 #include <unistd.h>
 
-static _Thread_local char error_text[ERROR_TEXT_SIZE];
-static _Thread_local char cause_text[ERROR_TEXT_SIZE];
+static thread_local char error_text[ERROR_TEXT_SIZE];
+static thread_local char cause_text[ERROR_TEXT_SIZE];
 
-const char *p2prma_last_error(void)
+const char *p2prma_last_error()
 {
 	return error_text[0] ? error_text : "no call on this thread has failed";
 }
 
-const char *last_cause(void)
+const char *last_cause()
 {
 	return cause_text;
 }
@@ -21,7 +21,7 @@ const char *last_cause(void)
 void error_set(const char *format, ...)
 {
 	va_list arguments;
-	va_start(arguments, format);
+	va_start(arguments);
 	vsnprintf(error_text, sizeof(error_text), format, arguments);
 	va_end(arguments);
 }
@@ -30,7 +30,7 @@ void cause_set(const char *format, ...)
 {
 	char fresh[ERROR_TEXT_SIZE]; /* The arguments may quote the last cause. */
 	va_list arguments;
-	va_start(arguments, format);
+	va_start(arguments);
 	vsnprintf(fresh, sizeof(fresh), format, arguments);
 	va_end(arguments);
 	memcpy(cause_text, fresh, sizeof(fresh));
@@ -51,7 +51,7 @@ void log_line(enum log_level wanted, enum log_level level, const char *format, .
 	defer_cancellation();
 	char line[2 * ERROR_TEXT_SIZE];
 	va_list arguments;
-	va_start(arguments, format);
+	va_start(arguments);
 	vsnprintf(line, sizeof(line), format, arguments);
 	va_end(arguments);
 	fprintf(stderr, "p2prma[%d] %s: %s\n", getpid(), names[level], line);
@@ -61,8 +61,8 @@ void text_add(struct text *text, const char *format, ...)
 {
 	size_t room = text->length < text->size ? text->size - text->length : 0;
 	va_list arguments;
-	va_start(arguments, format);
-	int added = vsnprintf(room ? text->bytes + text->length : NULL, room, format, arguments);
+	va_start(arguments);
+	int added = vsnprintf(room ? text->bytes + text->length : nullptr, room, format, arguments);
 	va_end(arguments);
 	text->length += (size_t)MAX(added, 0);
 }

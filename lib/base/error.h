@@ -4,11 +4,11 @@
 
 #include "base/common.h"
 
-#define ERROR_TEXT_SIZE 512
+constexpr size_t ERROR_TEXT_SIZE = 512;
 
-void error_set(const char *format, ...) printf_like(1) __attribute__((cold));
-void cause_set(const char *format, ...) printf_like(1) __attribute__((cold));
-const char *last_cause(void);
+[[gnu::cold]] void error_set(const char *format, ...) printf_like(1);
+[[gnu::cold]] void cause_set(const char *format, ...) printf_like(1);
+const char *last_cause();
 
 /* The failure of a public call: sets p2prma_last_error() and gives -code. */
 #define fail(code, ...) (error_set(__VA_ARGS__), -(code))
@@ -16,7 +16,7 @@ const char *last_cause(void);
 /* A failure inside the library, which may concern no caller on this thread: sets last_cause() and gives -code. */
 #define fault(code, ...) (cause_set(__VA_ARGS__), -(code))
 
-void cause_set_system(const char *doing, int code) __attribute__((cold));
+[[gnu::cold]] void cause_set_system(const char *doing, int code);
 
 /* A fault from errno, with the remedy where there is one. */
 static inline int system_fault(const char *doing)

@@ -59,19 +59,20 @@ int addresses_list(const struct options *options, struct local_addresses *addres
 	size_t most = 1, allowed = 0;
 	for (const struct ifaddrs *entry = entries; entry; entry = entry->ifa_next)
 		most += is_usable(entry);
-	*addresses = (struct local_addresses){.list = calloc(most, sizeof(*addresses->list))};
-	for (const struct ifaddrs *entry = entries; entry && addresses->list; entry = entry->ifa_next) {
+	struct local_address *list = calloc(most, sizeof(*list));
+	*addresses = (struct local_addresses){.list = list};
+	for (const struct ifaddrs *entry = entries; entry && list; entry = entry->ifa_next) {
 		if (!is_usable(entry))
 			continue;
 		struct local_address local = describe(entry, options);
 		struct local_address *place =
-			addresses_find(addresses, &local.subnet.address) ?: &addresses->list[addresses->count++];
+			addresses_find(addresses, &local.subnet.address) ?: &list[addresses->count++];
 		if (!place->allowed || (local.allowed && place->doubtful))
 			*place = local;
 		allowed += local.allowed;
 	}
 	freeifaddrs(entries);
-	if (!addresses->list)
+	if (!list)
 		return fault(ENOMEM, "out of memory");
 	if (!options->interface_count && allowed > 1)
 		mark_default_routes(addresses);
@@ -97,7 +98,7 @@ static bool is_host_only(const char *interface)
 }
 
 /* Higher is better, and 0 is no use. What is not yet among the picked adds a way in, and IPv4 takes less room. */
-static int merit(const struct local_address *local, const struct local_address **picked, size_t count)
+static int rank(const struct local_address *local, const struct local_address **picked, size_t count)
 {
 	bool new_subnet = true, new_interface = true, first_rdma = local->rdma;
 	for (size_t i = 0; i < count; i++) {
@@ -108,13 +109,13 @@ static int merit(const struct local_address *local, const struct local_address *
 		new_interface &= !same_interface;
 		first_rdma &= !picked[i]->rdma;
 	}
-	bool virtues[] = {first_rdma,	 !is_host_only(local->interface),
-			  new_subnet,	 address_is_v4(&local->subnet.address),
-			  new_interface, !local->doubtful,
-			  local->rdma,	 local->routed};
+	bool criteria[] = {first_rdma,	  !is_host_only(local->interface),
+			   new_subnet,	  address_is_v4(&local->subnet.address),
+			   new_interface, !local->doubtful,
+			   local->rdma,	  local->routed};
 	int score = 1;
-	for (size_t i = 0; i < array_length(virtues); i++)
-		score = 2 * score + virtues[i];
+	for (size_t i = 0; i < array_length(criteria); i++)
+		score = 2 * score + criteria[i];
 	return score;
 }
 
@@ -122,19 +123,19 @@ struct address_set addresses_pick(const struct local_addresses *addresses, const
 {
 	struct address_set set = options->advertised;
 	const struct local_address *picked[ADDRESS_SET_MAX];
-	bool choosy = false;
+	bool has_reliable = false;
 	FOR_EACH_LOCAL(local, addresses)
-		choosy |= !options->interface_count && local->allowed && !local->doubtful &&
-			  !is_host_only(local->interface);
+		has_reliable |= !options->interface_count && local->allowed && !local->doubtful &&
+				!is_host_only(local->interface);
 	for (size_t count = 0; count < array_length(picked); count++) {
 		int best = 0;
 		FOR_EACH_LOCAL(local, addresses) {
 			/* RDMA does not pass through address translation, so it keeps its own. */
-			bool wanted = local->allowed && !(choosy && local->doubtful) &&
+			bool wanted = local->allowed && !(has_reliable && local->doubtful) &&
 				      (local->rdma || !options->advertised.count);
 			struct address_set trial = set;
 			bool fits = wanted && address_set_add(&trial, &local->subnet.address) >= 0;
-			int score = fits ? merit(local, picked, count) : 0;
+			int score = fits ? rank(local, picked, count) : 0;
 			if (score > best) {
 				best = score;
 				picked[count] = local;

@@ -14,8 +14,8 @@ struct local_address {
 };
 
 struct local_addresses {
-	struct local_address *list; /* For free(). */
 	size_t count;
+	struct local_address *list __attribute__((counted_by(count))); /* For free(). */
 };
 
 #define FOR_EACH_LOCAL(local, addresses)                                                                               \

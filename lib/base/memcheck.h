@@ -2,7 +2,6 @@
 /* Keeps memory checkers from false reports about users' programs. */
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 
 /* Valgrind can't see what a NIC or another process writes, and would report each use of it. */
@@ -13,8 +12,8 @@
 #define written_from_outside(address, length) ((void)0)
 #endif
 
-void __lsan_register_root_region(const void *address, size_t length) __attribute__((weak));
-void __lsan_unregister_root_region(const void *address, size_t length) __attribute__((weak));
+[[gnu::weak]] void __lsan_register_root_region(const void *address, size_t length);
+[[gnu::weak]] void __lsan_unregister_root_region(const void *address, size_t length);
 
 /* LeakSanitizer, if the program has it, looks for pointers in a mapping only when told. */
 static inline void mapping_holds_pointers(const void *address, size_t length, bool holds)

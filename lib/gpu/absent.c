@@ -9,6 +9,6 @@ int gpu_identify(struct gpu **, char *, size_t, struct gpu **)
 	return P2PRMA_MEMORY_HOST;
 }
 
-void gpu_after_fork(void)
+void gpu_after_fork()
 {
 }

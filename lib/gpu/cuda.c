@@ -24,7 +24,7 @@ static_assert(CU_DEVICE_CPU == P2PRMA_HOST, "the driver's answers are used as de
 
 static struct {
 	REQUIRED_CALLS(CUDA_DECLARE)
-	/* null before CUDA 12.2. */
+	/* Null before CUDA 12.2. */
 	CUDA_DECLARE(cuMemAdvise_v2)
 	CUDA_DECLARE(cuMemPrefetchAsync_v2)
 } cuda;
@@ -62,8 +62,7 @@ static int cuda_fault(CUresult result, const char *doing)
 	return fault(code, "CUDA could not %s: %s (error %d)", doing, text ?: "no reason given", (int)result);
 }
 
-/* Evaluates `calls`. In any other mode, one that allocates or waits would spoil a graph that some thread is capturing.
- */
+/* Evaluates `calls`. In any other mode, one that allocates or waits would spoil any graph being captured. */
 #define in_relaxed_mode(doing, calls)                                                                                  \
 	({                                                                                                             \
 		defer_cancellation();                                                                                  \
@@ -301,7 +300,7 @@ static never_inline int ask_driver(struct gpu **known, char *address, size_t len
 	return status ?: managed ? P2PRMA_MEMORY_MANAGED : P2PRMA_MEMORY_DEVICE;
 }
 
-static void name_this_process(void)
+static void name_this_process()
 {
 	this_process = clock_now() ^ (uint64_t)getpid() << 40;
 }
@@ -313,8 +312,8 @@ static never_inline void search(unsigned long long loads)
 	void *library = state == ABSENT ? dlopen(CUDA_LIBRARY, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
 #define AND_RESOLVE(call) &&cuda_resolve(cuda, library, call)
 	if (library REQUIRED_CALLS(AND_RESOLVE)) {
-		(void)cuda_resolve(cuda, library, cuMemAdvise_v2);
-		(void)cuda_resolve(cuda, library, cuMemPrefetchAsync_v2);
+		cuda_resolve(cuda, library, cuMemAdvise_v2);
+		cuda_resolve(cuda, library, cuMemPrefetchAsync_v2);
 		name_this_process();
 		state = LOADED;
 	}
@@ -341,7 +340,7 @@ int gpu_identify(struct gpu **known, char *address, size_t length, struct gpu **
 	return state == LOADED || state == STARTED ? ask_driver(known, address, length, gpu) : P2PRMA_MEMORY_HOST;
 }
 
-void gpu_after_fork(void)
+void gpu_after_fork()
 {
 	if (state == STARTED)
 		state = INHERITED;

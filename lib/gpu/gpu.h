@@ -4,8 +4,6 @@
 
 #include "base/tile.h"
 
-#include <pthread.h>
-
 /* Pinned host memory, and the mark that its last copy has finished. */
 struct gpu_buffer {
 	char *bytes;
@@ -63,7 +61,7 @@ extern const char gpu_support[];
 int gpu_identify(struct gpu **known, char *address, size_t length, struct gpu **gpu);
 
 /* In a forked child, where a driver that has been started does not work. */
-void gpu_after_fork(void);
+void gpu_after_fork();
 
 void gpus_close(struct gpu *known);
 

@@ -3,7 +3,6 @@
 
 #include "base/error.h"
 
-#include <stdckdint.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>

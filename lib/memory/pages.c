@@ -46,7 +46,7 @@ bool pages_fault_in(void *address, size_t length, bool for_writing)
 	return true;
 }
 
-int pages_open_maps(void)
+int pages_open_maps()
 {
 	return descriptor_own(open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC));
 }

@@ -9,7 +9,7 @@
 /* The most that one system call faults in or frees, since it holds locks in the kernel that serving needs. */
 constexpr size_t PAGES_STEP = 2 * MIB;
 
-static inline size_t page_size(void)
+static inline size_t page_size()
 {
 	return (size_t)getpagesize();
 }
@@ -22,7 +22,7 @@ void *map_sparse(size_t size);
 bool pages_fault_in(void *address, size_t length, bool for_writing);
 
 /* A descriptor, or -1 where there is no /proc. */
-int pages_open_maps(void);
+int pages_open_maps();
 
 /* Whether a store to each byte would succeed. */
 bool pages_are_writable(int maps, void *address, size_t length);

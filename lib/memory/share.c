@@ -18,7 +18,7 @@ constexpr int COLLAPSE_ADVICE = 25; /* MADV_COLLAPSE of Linux 6.1, which older h
 struct share {
 	struct interval range;
 	uint64_t offset;
-	char *home; /* An empty private mapping of the same size, which they return in. */
+	char *replacement; /* An empty private mapping of the same size, which they return in. */
 };
 
 static struct share *share_of(struct interval *range)
@@ -53,7 +53,7 @@ static bool remap(char *to, size_t size, char *from, size_t old_size, int flags)
 }
 
 /* Room for a copy of a mapping. If it is the process's lowest, its settings are quick to read. */
-static char *reserve_low_page(void)
+static char *reserve_low_page()
 {
 	return mmap((void *)(64 * KIB), page_size(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 }
@@ -64,7 +64,7 @@ static size_t alignment_for(size_t size)
 	return size >= HUGE_PAGE ? HUGE_PAGE : page_size();
 }
 
-static char *map_home(const char *address, size_t size)
+static char *map_replacement(const char *address, size_t size)
 {
 	size_t unit = alignment_for(size), slack = unit - page_size();
 	char *room = map_private(size + slack);
@@ -112,8 +112,9 @@ static bool clone_mapping(struct shares *shares, char *clone, char *address)
 	return moved;
 }
 
-/* Reads the settings of the private mapping at `address` and, if it can, makes `home` a descendant of it. */
-static bool prepare_home(struct shares *shares, char *home, char *address, size_t size, struct page_settings *settings)
+/* Reads the settings of the private mapping at `address` and, if it can, makes `replacement` a descendant of it. */
+static bool prepare_replacement(struct shares *shares, char *replacement, char *address, size_t size,
+				struct page_settings *settings)
 {
 	bool locked = msync(address, page_size(), MS_INVALIDATE); /* The clone would not show it. */
 	if (locked && !page_settings_read(address, settings))
@@ -121,7 +122,7 @@ static bool prepare_home(struct shares *shares, char *home, char *address, size_
 	char *clone = reserve_low_page();
 	bool cloned = clone != MAP_FAILED && clone_mapping(shares, clone, address);
 	bool known = locked || page_settings_read(cloned ? clone : address, settings);
-	if (cloned && remap(home, size, clone, page_size(), 0))
+	if (cloned && remap(replacement, size, clone, page_size(), 0))
 		return known;
 	munmap(clone, page_size());
 	return known && !cloned;
@@ -152,22 +153,23 @@ static size_t share_mapping(struct shares *shares, char *address, size_t size, c
 {
 	struct page_settings settings = {};
 	struct share *share = malloc(sizeof(*share));
-	char *home = share ? map_home(address, size) : nullptr;
+	char *replacement = share ? map_replacement(address, size) : nullptr;
 	size_t done = 0;
 	/* Shared memory can't be wiped on fork. */
-	if (home && prepare_home(shares, home, address, size, &settings) && !page_settings_have(&settings, " wf")) {
+	if (replacement && prepare_replacement(shares, replacement, address, size, &settings) &&
+	    !page_settings_have(&settings, " wf")) {
 		page_settings_apply(&settings, fresh, size);
 		for (size_t step = 1; step && done < size; done += step)
 			step = move_step(address + done, fresh + done, size - done, &settings);
 	}
-	if (home && done < size)
-		munmap(home + done, size - done);
+	if (replacement && done < size)
+		munmap(replacement + done, size - done);
 	if (!done) {
 		lock_as(&settings, address, page_size());
 		free(share);
 		return 0;
 	}
-	*share = (struct share){{.start = (uintptr_t)address, .end = (uintptr_t)address + done}, offset, home};
+	*share = (struct share){{.start = (uintptr_t)address, .end = (uintptr_t)address + done}, offset, replacement};
 	intervals_insert(&shares->pages, &share->range);
 	return done;
 }
@@ -217,7 +219,7 @@ static void advance(struct share *share, size_t size)
 {
 	share->range.start += size;
 	share->offset += size;
-	share->home += size;
+	share->replacement += size;
 }
 
 /* Returns what the share has of its first mapping, up to `end`, with the settings that the caller has left on it. */
@@ -229,12 +231,13 @@ static bool return_mapping(struct shares *shares, struct share *share, uintptr_t
 	struct page_settings settings;
 	bool cloned = clone != MAP_FAILED && remap(clone, page_size(), address, 0, 0);
 	if (page_settings_read(cloned ? clone : address, &settings))
-		page_settings_apply(&settings, share->home, size);
+		page_settings_apply(&settings, share->replacement, size);
 	munmap(clone, page_size());
 	pages_reset_policy(address, size);
-	for (; size && (step = move_step((char *)share->range.start, share->home, size, &settings)); size -= step) {
+	while (size && (step = move_step((char *)share->range.start, share->replacement, size, &settings))) {
 		store_recycle(shares->store, share->offset, step);
 		advance(share, step);
+		size -= step;
 	}
 	return step;
 }
@@ -267,7 +270,7 @@ static struct interval *next_share(const struct shares *shares, const struct int
 }
 
 /* It skips the store's holes, which reading would fill. */
-static void copy_home(const struct share *share, int store_fd)
+static void copy_for_child(const struct share *share, int store_fd)
 {
 	constexpr size_t piece = 64 * KIB;
 	size_t size = share->range.end - share->range.start;
@@ -275,25 +278,25 @@ static void copy_home(const struct share *share, int store_fd)
 		at = (size_t)lseek(store_fd, (off_t)(share->offset + at), SEEK_DATA) - share->offset;
 		if (at >= size)
 			return;
-		copy_pages(share->home + at, (char *)share->range.start + at, MIN(piece, size - at));
+		copy_pages(share->replacement + at, (char *)share->range.start + at, MIN(piece, size - at));
 	}
 }
 
 void shares_before_fork(struct shares *shares)
 {
 	for (struct interval *range = nullptr; (range = next_share(shares, range));)
-		copy_home(share_of(range), shares->store->fd);
+		copy_for_child(share_of(range), shares->store->fd);
 }
 
 void shares_after_fork(struct shares *shares, bool in_child)
 {
 	for (struct interval *range = nullptr; (range = next_share(shares, range));) {
-		char *address = (char *)range->start, *home = share_of(range)->home;
+		char *address = (char *)range->start, *replacement = share_of(range)->replacement;
 		size_t size = range->end - range->start;
 		if (!in_child)
-			empty_pages(home, size);
-		else if (!remap(address, size, home, size, 0)) /* It at least must not write to its parent's memory. */
-			mprotect(address, size, PROT_READ);
+			empty_pages(replacement, size);
+		else if (!remap(address, size, replacement, size, 0))
+			mprotect(address, size, PROT_READ); /* It at least must not write to its parent's memory. */
 	}
 }
 
@@ -301,7 +304,7 @@ void shares_close(struct shares *shares)
 {
 	for (struct interval *range; (range = shares->pages); free(share_of(range))) {
 		intervals_remove(&shares->pages, range);
-		munmap(share_of(range)->home, range->end - range->start);
+		munmap(share_of(range)->replacement, range->end - range->start);
 	}
 	descriptor_close(shares->userfaults);
 }

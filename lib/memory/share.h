@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* P2PRMA_SHARE_PAGES: moves a caller's pages into the store at the same address, and back. Threads may read meanwhile.
- */
+/* P2PRMA_SHARE_PAGES: moves pages into the store at the same address, and back. Threads may go on reading. */
 #pragma once
 
 #include "memory/store.h"

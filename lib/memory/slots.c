@@ -32,23 +32,23 @@ void slot_leave(struct slot *slot, uint64_t key)
 	keyed_count_add(&slot->users, key, -1);
 }
 
-void slots_hold(struct slots *slots, struct slot *_Atomic **seat, struct slot *slot)
+void slots_hold(struct slots *slots, struct slot *_Atomic **held, struct slot *slot)
 {
-	if (*seat && load_relaxed(*seat) != slot)
-		atomic_store(*seat, slot);
-	for (unsigned tries = 0; !*seat; tries++) {
-		struct slot *_Atomic *candidate = &slots->seats[tries % EXECUTOR_SEATS];
+	if (*held && load_relaxed(*held) != slot)
+		atomic_store(*held, slot);
+	for (unsigned tries = 0; !*held; tries++) {
+		struct slot *_Atomic *candidate = &slots->serving[tries % SERVING_MAX];
 		if (atomic_compare_exchange_strong(candidate, &(struct slot *){}, slot))
-			*seat = candidate;
-		else if (tries >= EXECUTOR_SEATS)
+			*held = candidate;
+		else if (tries >= SERVING_MAX)
 			sched_yield();
 	}
 }
 
 void slots_await_executors(struct slots *slots, const struct slot *slot)
 {
-	for (unsigned seat = 0; seat < EXECUTOR_SEATS; seat++)
-		for (unsigned tries = 0; unlikely(atomic_load(&slots->seats[seat]) == slot); tries++)
+	for (unsigned i = 0; i < SERVING_MAX; i++)
+		for (unsigned tries = 0; unlikely(atomic_load(&slots->serving[i]) == slot); tries++)
 			tries < 1000 ? cpu_relax() : clock_pause(10 * MICROSECOND);
 }
 
@@ -142,7 +142,7 @@ uint64_t slots_recall(struct slots *slots)
 	return atomic_fetch_add(&slots->store->header->recalls, 1) + 1; /* Pairs with link_unmap_gpu_memory. */
 }
 
-bool slots_loans_out(struct slots *slots, uint64_t recall)
+bool slots_recall_pending(struct slots *slots, uint64_t recall)
 {
 	struct hazard *hazard;
 	LIST_FOREACH(hazard, &slots->hazards, in_slots) {
@@ -171,13 +171,13 @@ void slots_remove_hazard(struct slots *slots, struct hazard *hazard)
 	slots_give(slots, hazard->index);
 }
 
-bool barriers_enable(void)
+bool barriers_enable()
 {
 	return !syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED, 0, 0) &&
 	       !syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0);
 }
 
-void barrier_in_process(void)
+void barrier_in_process()
 {
 	syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0);
 }

@@ -13,9 +13,9 @@
 
 /* Beside the rights. */
 enum {
-	SLOT_WRITABLE = 4, /* Its pages were found to be. */
+	SLOT_WRITABLE = 4,   /* Its pages were found to be. */
+	SLOT_GPU_MAPPED = 8, /* A peer has mapped its device memory. */
 	SLOT_GPU = 16,
-	SLOT_LENT = 8, /* A peer has used its ticket. */
 };
 
 struct slot {
@@ -35,7 +35,7 @@ struct slot {
 	_Atomic uintptr_t warm_start, warm_end;
 	struct gpu *gpu; /* For device and managed memory. */
 	uint64_t ticket; /* Where its struct gpu_ticket is in the store, or 0. */
-	/* A hazard's: 0 if its peer has no loans; else one more than the recalls that it has answered. */
+	/* A hazard's: 0 if its peer maps no device memory; else one more than the recalls that it has answered. */
 	_Atomic uint64_t recalls_seen;
 	_Atomic uint64_t views; /* Like `users`. See view.h. */
 };
@@ -85,15 +85,15 @@ struct hazard {
 	struct sender *sender; /* Its session's, by which the peer can be woken. */
 };
 
-constexpr unsigned EXECUTOR_SEATS = 16;
+constexpr unsigned SERVING_MAX = 16;
 
-/* The owner's lock guards it, but for `count`, the chunks that it covers, `seats` and the keys. */
+/* The owner's lock guards it, but for `count`, the chunks that it covers, `serving` and the keys. */
 struct slots {
 	struct store *store;
 	_Atomic uint32_t count;
 	struct slot *chunks[SLOT_CHUNKS];
-	alignas(CACHE_LINE) struct slot
-		*_Atomic seats[EXECUTOR_SEATS];	   /* The hazards of the threads that are serving. */
+	/* The slots that serving threads are using: their hazard pointers. */
+	alignas(CACHE_LINE) struct slot *_Atomic serving[SERVING_MAX];
 	alignas(CACHE_LINE) struct interval *free; /* Indexes below `count`. */
 	LIST_HEAD(, hazard) hazards;
 	unsigned keys_left;
@@ -112,14 +112,14 @@ static inline struct slot *slots_find(struct slots *slots, uint32_t index)
 	return index < load_acquire(&slots->count) ? slots_at(slots, index) : nullptr;
 }
 
-/* For the executor. `seat` starts as nullptr. Check the key afterwards: that pairs with slots_await_executors. */
-void slots_hold(struct slots *slots, struct slot *_Atomic **seat, struct slot *slot);
+/* For the executor. `held` starts as nullptr. Check the key afterwards: that pairs with slots_await_executors. */
+void slots_hold(struct slots *slots, struct slot *_Atomic **held, struct slot *slot);
 
-static inline void slots_let_go(struct slot *_Atomic **seat)
+static inline void slots_let_go(struct slot *_Atomic **held)
 {
-	if (*seat)
-		store_release(*seat, nullptr); /* Pairs with slots_await_executors. */
-	*seat = nullptr;
+	if (*held)
+		store_release(*held, nullptr); /* Pairs with slots_await_executors. */
+	*held = nullptr;
 }
 
 /* After slot_revoke. An executor never waits for a peer, so this is brief. */
@@ -141,16 +141,16 @@ bool slots_hazard_on(struct slots *slots, uint64_t key);
 
 /*
  * Asks peers to unmap the device memory of revoked regions, once their hazards have cleared. They have to be woken
- * too. Returns a number for slots_loans_out, which says whether any has yet to answer.
+ * too. Returns a number for slots_recall_pending, which says whether any has yet to answer.
  */
 uint64_t slots_recall(struct slots *slots);
-bool slots_loans_out(struct slots *slots, uint64_t recall);
+bool slots_recall_pending(struct slots *slots, uint64_t recall);
 
 int slots_add_hazard(struct slots *slots, struct hazard *hazard);
 void slots_remove_hazard(struct slots *slots, struct hazard *hazard);
 
 /* Lets owners' revocations reach this process. Returns false if they can't, and it must then not map their memory. */
-bool barriers_enable(void);
+bool barriers_enable();
 
 /* After that: makes every running thread of this process pass a full memory barrier. */
-void barrier_in_process(void);
+void barrier_in_process();

@@ -5,8 +5,6 @@
 #include "memory/intervals.h"
 #include "memory/pages.h"
 
-#include <pthread.h>
-
 constexpr unsigned SLOT_CHUNKS = 24;
 
 /* At the start of the file. */

@@ -67,9 +67,9 @@ static void give_up_way(struct dial *dial, const struct peer *peer, int status)
 		address_format(&address, name);
 	cause_set("%s%s%s: %s", path_names[path], *name ? " to " : "", name, last_cause());
 	host_log(peer->origin->host, LOG_INFO, PEER_NAME ": passed over %s", peer_name(peer), last_cause());
-	struct text story = {dial->story, sizeof(dial->story), strlen(dial->story)};
+	struct text reasons = {dial->reasons, sizeof(dial->reasons), strlen(dial->reasons)};
 	if (status != -ETIMEDOUT || dial->patience == FIRST_PATIENCE)
-		text_add(&story, "%s%s", story.length ? "; " : "", last_cause());
+		text_add(&reasons, "%s%s", reasons.length ? "; " : "", last_cause());
 	if (path != PATH_SHM || status != -ECONNREFUSED) /* An owner on another host is no failure of shm. */
 		dial->failed_paths |= 1U << path;
 	if (status == -ETIMEDOUT)
@@ -91,7 +91,7 @@ static void report_choice(const struct dial *dial, const struct peer *peer)
 	const char *lack = here ? "the owner has no verbs path" : "this context has no verbs path";
 	host_log(host, atomic_exchange(&host->warned_of_fall[better], true) ? LOG_INFO : LOG_WARN,
 		 PEER_NAME ": fell from %s to %s, which is slower: %s", peer_name(peer), path_names[better],
-		 path_names[path], failed ? dial->story : lack);
+		 path_names[path], failed ? dial->reasons : lack);
 }
 
 static int attempt(struct dial *dial, struct host *host, struct source *source, struct counters *counters)
@@ -131,7 +131,8 @@ int dial_step(struct dial *dial, struct peer *peer, struct source *source, struc
 		if (!dial->channel && !dial->untried) {
 			if (!dial->slow || timed_out)
 				return fault(EHOSTUNREACH, "not found; it has ended, or can't be reached (%s)",
-					     *dial->story ? dial->story : "the two contexts have no path in common");
+					     *dial->reasons ? dial->reasons
+							    : "the two contexts have no path in common");
 			dial->untried = dial->slow;
 			dial->slow = 0;
 			dial->patience *= 2;

@@ -16,7 +16,7 @@ struct dial {
 	uint64_t patience;
 	struct deadline attempt_deadline, deadline;
 	unsigned failed_paths;
-	char story[ERROR_TEXT_SIZE - 128]; /* What became of each way. */
+	char reasons[ERROR_TEXT_SIZE - 128]; /* What became of each way. */
 };
 
 /* Both take the origin's lock for a moment. */

@@ -16,7 +16,7 @@ struct gpu_mapping {
 static void tell_recalls_seen(struct link *link, uint64_t recalls)
 {
 	link->recalls_seen = recalls;
-	/* Pairs with slots_loans_out. */
+	/* Pairs with slots_recall_pending. */
 	store_release(&container_of(link->hazard, struct slot, signal)->recalls_seen, recalls);
 }
 
@@ -29,7 +29,7 @@ static struct gpu_mapping *map(struct link *link, const p2prma_remote *remote, s
 	*mapping = (struct gpu_mapping){link->gpu_mappings, gpu, *remote->ticket, remote->ticket_slot, nullptr};
 	if (!link->gpu_mappings)
 		tell_recalls_seen(link, atomic_load(&link->peer->header->recalls) + 1);
-	atomic_fetch_or(&mapping->slot->flags, SLOT_LENT);
+	atomic_fetch_or(&mapping->slot->flags, SLOT_GPU_MAPPED);
 	if (gpu->driver->ticket_map(gpu, &mapping->ticket, &mapping->base))
 		host_log(link->peer->origin->host, LOG_INFO, PEER_NAME ": %s, so it goes through host memory",
 			 peer_name(link->peer), last_cause());

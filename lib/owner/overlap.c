@@ -2,7 +2,6 @@
 /* What depends on where regions lie: which pages may be shared, and which pointers are a GPU's. */
 #include "owner/owner.h"
 
-#include <stdckdint.h>
 #include <stdlib.h>
 
 struct region_range {

@@ -279,7 +279,7 @@ static bool region_revoke(p2prma_region *region)
 	struct gpu *gpu = region->slot->gpu;
 	if (gpu) /* A stream's stage may have a copy under way. */
 		gpu->driver->wait(gpu, nullptr);
-	if (!(load_relaxed(&region->slot->flags) & SLOT_LENT))
+	if (!(load_relaxed(&region->slot->flags) & SLOT_GPU_MAPPED))
 		return true;
 	uint64_t recall = slots_recall(&owner->slots);
 	struct hazard *hazard;
@@ -288,7 +288,7 @@ static bool region_revoke(p2prma_region *region)
 		if (load_relaxed(&hazard->slot->recalls_seen))
 			sender_prompt(&owner->inbox, hazard->sender);
 	pthread_mutex_unlock(&owner->lock);
-	return await_peers(owner, slots_loans_out, recall);
+	return await_peers(owner, slots_recall_pending, recall);
 }
 
 static int region_discard(p2prma_region *region, bool forced)

@@ -27,9 +27,9 @@ struct listener {
 	struct source *source; /* Of the sockets and of the callers. */
 	int (*admit)(struct path *path, int fd);
 	pthread_mutex_t lock; /* For the sockets. */
-	int *sockets;
 	size_t socket_count;
-	bool starved; /* It accepts nobody until a shortage has passed. */
+	int *sockets __attribute__((counted_by(socket_count)));
+	bool paused; /* It accepts nobody until a shortage has passed. */
 	unsigned caller_count;
 	struct caller callers[CALLERS_MAX]; /* Oldest first. */
 };
@@ -68,14 +68,14 @@ int socket_send_hello(int fd, const struct identity *identity)
 }
 
 /* For the reason in last_cause(). Too many descriptors in flight are routine while a large job connects. */
-static void starve(struct listener *listener, int status)
+static void pause_accepting(struct listener *listener, int status)
 {
 	struct path *path = &listener->path;
 	bool news = status != -ETOOMANYREFS && !path->warned_of_shortage;
 	host_log(path->host, news ? LOG_WARN : LOG_DEBUG, "%s: peers have to wait: %s", path_names[path->ops->id],
 		 last_cause());
 	path->warned_of_shortage |= news;
-	listener->starved = true;
+	listener->paused = true;
 }
 
 static void forget(struct listener *listener, struct caller *caller)
@@ -93,7 +93,7 @@ static void drop(struct listener *listener, struct caller *caller)
 }
 
 /* 0 once its whole hello is here and is right, -EAGAIN, or a fault. */
-static int hear(struct listener *listener, struct caller *caller)
+static int read_hello(struct listener *listener, struct caller *caller)
 {
 	struct host *host = listener->path.host;
 	while (caller->received < sizeof(caller->hello)) {
@@ -105,7 +105,7 @@ static int hear(struct listener *listener, struct caller *caller)
 		}
 		if (socket_fault(got) != -EAGAIN || deadline_passed(&caller->deadline, false))
 			return -ECONNRESET;
-		/* If this fails, the caller is still heard twice a second. */
+		/* If this fails, its socket is still read twice a second. */
 		if (!caller->watched)
 			caller->watched = !loop_watch(&host->loop, caller->fd, EPOLLIN | EPOLLET, listener->source);
 		return -EAGAIN;
@@ -117,15 +117,15 @@ static int hear(struct listener *listener, struct caller *caller)
 }
 
 /* Returns whether the caller is still there. */
-static bool attend(struct listener *listener, struct caller *caller)
+static bool try_admitting(struct listener *listener, struct caller *caller)
 {
-	int status = hear(listener, caller);
-	if (status == -EAGAIN || (!status && listener->starved))
+	int status = read_hello(listener, caller);
+	if (status == -EAGAIN || (!status && listener->paused))
 		return true;
 	if (status)
 		drop(listener, caller);
 	else if ((status = listener->admit(&listener->path, caller->fd)))
-		starve(listener, status);
+		pause_accepting(listener, status);
 	else
 		forget(listener, caller);
 	return is_shortage(status);
@@ -151,26 +151,26 @@ static bool listener_step(void *object, bool)
 {
 	struct listener *listener = object;
 	struct host *host = listener->path.host;
-	listener->starved = false;
+	listener->paused = false;
 	for (unsigned i = 0; i < listener->caller_count;)
-		i += attend(listener, &listener->callers[i]);
-	for (unsigned i = 0; i < ACCEPTS_PER_STEP && !listener->starved; i++) {
+		i += try_admitting(listener, &listener->callers[i]);
+	for (unsigned i = 0; i < ACCEPTS_PER_STEP && !listener->paused; i++) {
 		int fd = accept_one(listener);
 		if (fd < 0 && !is_shortage(fd))
 			break;
 		if (listener->caller_count >= (fd < 0 ? 1 : CALLERS_MAX))
 			drop(listener, listener->callers);
 		else if (fd < 0)
-			starve(listener, fd);
+			pause_accepting(listener, fd);
 		if (fd < 0)
 			continue;
 		struct caller *caller = &listener->callers[listener->caller_count++];
 		*caller = (struct caller){.fd = fd, .deadline = deadline_after(hello_seconds(&host->options) * SECOND)};
-		attend(listener, caller);
+		try_admitting(listener, caller);
 	}
 	/* Whoever a shortage leaves in the backlog would wake this thread without end. */
 	pthread_mutex_lock(&listener->lock);
-	for (size_t i = 0; i < listener->socket_count && !listener->starved; i++)
+	for (size_t i = 0; i < listener->socket_count && !listener->paused; i++)
 		loop_rewatch(&host->loop, listener->sockets[i], WATCHED, listener->source);
 	pthread_mutex_unlock(&listener->lock);
 	return false;
@@ -179,7 +179,7 @@ static bool listener_step(void *object, bool)
 static void listener_maintain(void *object, uint64_t)
 {
 	struct listener *listener = object;
-	if (listener->starved || listener->caller_count)
+	if (listener->paused || listener->caller_count)
 		listener_step(listener, true);
 }
 
@@ -225,7 +225,8 @@ void listener_remove(struct path *path, bool (*is_unwanted)(int fd, void *argume
 			continue;
 		loop_unwatch(&path->host->loop, fd);
 		descriptor_close(fd);
-		listener->sockets[i] = listener->sockets[--listener->socket_count];
+		listener->sockets[i] = listener->sockets[listener->socket_count - 1];
+		listener->socket_count--;
 	}
 	pthread_mutex_unlock(&listener->lock);
 }

@@ -16,13 +16,11 @@ static unsigned port_of(const struct host *host, enum path_id id)
 
 static int publish(struct host *host)
 {
-	struct edition *older = load_relaxed(&host->network.newest);
+	struct contact_version *older = load_relaxed(&host->network.newest);
+	unsigned advertised_port = host->paths[PATH_TCP] ? host->options.advertised_port : 0;
 	struct contact contact = {
 		.identity = host->identity,
-		.tcp_port = (uint16_t)(host->paths[PATH_TCP] && host->options.advertised.count &&
-						       host->options.advertised_port
-					       ? host->options.advertised_port
-					       : port_of(host, PATH_TCP)),
+		.tcp_port = (uint16_t)(advertised_port ?: port_of(host, PATH_TCP)),
 		.verbs_port = (uint16_t)port_of(host, PATH_VERBS),
 	};
 	for (enum path_id id = 0; id < PATH_COUNT; id++)
@@ -39,15 +37,15 @@ static int publish(struct host *host)
 	if (older && !memcmp(&contact.addresses, &older->contact.addresses, sizeof(contact.addresses)))
 		return 0;
 	contact.addresses.generation += !!older;
-	struct edition *edition = malloc(sizeof(*edition));
-	if (!edition)
+	struct contact_version *version = malloc(sizeof(*version));
+	if (!version)
 		return fault(ENOMEM, "out of memory");
-	*edition = (struct edition){contact, older};
-	store_release(&host->network.newest, edition); /* Pairs with the load in network_contact. */
+	*version = (struct contact_version){contact, older};
+	store_release(&host->network.newest, version); /* Pairs with the load in network_contact. */
 	return 0;
 }
 
-static int survey(struct host *host)
+static int rescan(struct host *host)
 {
 	struct network *network = &host->network;
 	struct local_addresses fresh, stale = network->addresses;
@@ -68,18 +66,18 @@ static int survey(struct host *host)
 	return status ?: publish(host);
 }
 
-/* A survey is repeated until one has succeeded with no change before it. */
+/* A rescan is repeated until one has succeeded with no change before it. */
 static void catch_up(struct host *host, bool repeat)
 {
 	struct network *network = &host->network;
 	defer_cancellation();
 	bool changed = false;
-	pthread_mutex_lock(&network->survey_lock);
-	while (network->netlink_fd >= 0 && (recv(network->netlink_fd, &(char){0}, 1, 0) >= 0 || errno == ENOBUFS))
+	pthread_mutex_lock(&network->rescan_lock);
+	while (network->netlink_fd >= 0 && (recv(network->netlink_fd, &(char){}, 1, 0) >= 0 || errno == ENOBUFS))
 		changed = true;
-	if (changed || (repeat && network->survey_due))
-		network->survey_due = above_stdio(survey(host)) || changed;
-	pthread_mutex_unlock(&network->survey_lock);
+	if (changed || (repeat && network->rescan_due))
+		network->rescan_due = above_stdio(rescan(host)) || changed;
+	pthread_mutex_unlock(&network->rescan_lock);
 }
 
 /* An occasional export can afford to look for a change that the service thread has yet to see. */
@@ -100,7 +98,7 @@ static void network_maintain(void *object, uint64_t)
 {
 	struct host *host = object;
 	store_relaxed(&host->network.exporting_steadily, atomic_exchange(&host->network.exports, 0) >= STEADY_EXPORTS);
-	if (load_relaxed(&host->network.survey_due))
+	if (load_relaxed(&host->network.rescan_due))
 		catch_up(host, true);
 }
 
@@ -109,7 +107,7 @@ int network_open(struct host *host)
 	struct network *network = &host->network;
 	const struct options *options = &host->options;
 	pthread_mutex_init(&network->lock, nullptr);
-	pthread_mutex_init(&network->survey_lock, nullptr);
+	pthread_mutex_init(&network->rescan_lock, nullptr);
 	if (options->paths != 1U << PATH_SHM) {
 		struct sockaddr_nl groups = {AF_NETLINK,
 					     .nl_groups = RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
@@ -149,9 +147,9 @@ void network_close(struct host *host)
 {
 	struct network *network = &host->network;
 	descriptor_close(network->netlink_fd);
-	for (struct edition *edition = load_relaxed(&network->newest), *older; edition; edition = older) {
-		older = edition->older;
-		free(edition);
+	for (struct contact_version *version = load_relaxed(&network->newest), *older; version; version = older) {
+		older = version->older;
+		free(version);
 	}
 	free(network->addresses.list);
 }

@@ -17,20 +17,20 @@ struct channel;
 struct pin;
 
 /* The contact as it was at some time. Exports read it with no lock, so it lasts as long as the context. */
-struct edition {
+struct contact_version {
 	struct contact contact;
-	struct edition *older;
+	struct contact_version *older;
 };
 
 /* What network.c knows of the host's addresses. */
 struct network {
-	struct edition *_Atomic newest;
+	struct contact_version *_Atomic newest;
 	atomic_uint exports; /* In this half second, roughly, and only as many as matter. */
 	atomic_bool exporting_steadily;
 	pthread_mutex_t lock; /* For `addresses`. Its holder takes no other. */
 	struct local_addresses addresses;
-	pthread_mutex_t survey_lock; /* For the rest, and for replacing `newest` and `addresses`. */
-	atomic_bool survey_due;
+	pthread_mutex_t rescan_lock; /* For the rest, and for replacing `newest` and `addresses`. */
+	atomic_bool rescan_due;
 	int netlink_fd;
 	struct source *source;
 };

@@ -17,12 +17,12 @@ constexpr size_t TRANSIENT_PIN_MIN = 128 * KIB;	   /* From here, registering a b
 constexpr uint64_t FIRST_IOVA = (uint64_t)1 << 32; /* Above the rings, which start at 0. */
 constexpr uint64_t IOVA_STEP = 2 * MIB;		   /* Keeps huge pages huge for the NIC. */
 
-static size_t control_size(void)
+static size_t control_size()
 {
 	return align_up((UPDATE_SLOTS + 1) * sizeof(struct update), page_size());
 }
 
-static size_t smallest_channel(void)
+static size_t smallest_channel()
 {
 	return 3 * align_up(RING_SIZE_MIN, page_size()) + control_size();
 }

@@ -177,7 +177,7 @@ void verbs_arm(struct channel *channel, unsigned interest);
 bool verbs_confirm(struct channel *channel);
 
 /* connect.c */
-struct rdma_event_channel *events_open(void);
+struct rdma_event_channel *events_open();
 void events_close(struct loop *loop, struct rdma_event_channel *events);
 void connection_poll(struct verbs_channel *verbs);
 void verbs_listen(struct verbs_path *path);
