@@ -50,6 +50,7 @@ static bool is_shared(const void *address)
 	char line[512], *rest;
 	bool shared = false;
 
+	check(maps);
 	while (fgets(line, sizeof(line), maps)) {
 		uintptr_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, &rest, 16);
 

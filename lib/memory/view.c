@@ -66,26 +66,28 @@ int view_open(struct view_locks **locks, int store_fd, struct view *view, uint64
 		return status;
 	(*locks)->views++;
 	status = (*locks)->views_by_byte[view->index % LOCK_BYTES]++ ? 0 : set_lock(*locks, F_RDLCK, view->index);
-	view->lead = offset % page_size();
-	view->size = view->lead + MAX(length, 1);
-	if (!status && !(view->pages = memfd_map((*locks)->fd, offset - view->lead, view->size)))
-		status = system_fault("map the owner's pages");
-	if (status) {
+	size_t lead = offset % page_size(), size = lead + MAX(length, 1);
+	char *pages = status ? nullptr : memfd_map((*locks)->fd, offset - lead, size);
+	if (!pages) {
+		status = status ?: system_fault("map the owner's pages");
 		unlock(locks, view->index);
 		return status;
 	}
 	if (!writable)
-		mprotect(view->pages, view->size, PROT_READ);
+		mprotect(pages, size, PROT_READ);
+	view->data = pages + lead;
+	view->length = size - lead;
 	keyed_count_add(&view->slot->views, view->key, 1); /* Pairs with the load in slot_is_viewed. */
 	return 0;
 }
 
 void view_close(struct view_locks **locks, struct view *view)
 {
-	if (!view->pages)
+	if (!view->data)
 		return;
-	munmap(view->pages, view->size);
-	view->pages = nullptr;
+	size_t lead = (uintptr_t)view->data % page_size();
+	munmap(view->data - lead, lead + view->length);
+	view->data = nullptr;
 	if (!view->slot)
 		return;
 	keyed_count_add(&view->slot->views, view->key, -1);
@@ -95,7 +97,7 @@ void view_close(struct view_locks **locks, struct view *view)
 /* Its mapping keeps the file description, and so the lock. */
 void view_orphan(struct view_locks **locks, struct view *view)
 {
-	if (view->pages && view->slot)
+	if (view->data && view->slot)
 		forget_view(locks);
 	view->slot = nullptr;
 }

@@ -11,8 +11,8 @@
 #include "memory/slots.h"
 
 struct view {
-	char *pages; /* Null unless it is open. */
-	size_t size, lead;
+	char *data; /* Null unless it is open. */
+	size_t length;
 	struct slot *slot; /* The allocation's, as are these two. */
 	uint32_t index;
 	uint64_t key;

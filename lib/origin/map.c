@@ -71,17 +71,17 @@ int p2prma_remote_map(p2prma_remote *remote, int timeout_ms, void **data)
 	defer_cancellation();
 	struct origin *origin = remote->peer->origin;
 	pthread_mutex_lock(&origin->lock);
-	bool viewed = remote->view.pages;
+	void *viewed = remote->view.data;
 	pthread_mutex_unlock(&origin->lock);
 	if (viewed)
-		*data = remote->view.pages + remote->view.lead;
+		*data = viewed;
 	if (viewed || (status = fetch_store(remote, timeout_ms)))
 		return status;
 	bool attached = remote_attach(remote);
 	pthread_mutex_lock(&origin->lock);
-	status = remote->view.pages ? 0 : attached ? open_view(remote) : refusal_fault(REFUSED_STALE);
+	status = remote->view.data ? 0 : attached ? open_view(remote) : refusal_fault(REFUSED_STALE);
 	if (!status)
-		*data = remote->view.pages + remote->view.lead;
+		*data = remote->view.data;
 	pthread_mutex_unlock(&origin->lock);
 	peer_leave_store(remote->peer);
 	return surface(status);
