@@ -344,6 +344,8 @@ static int take_request(struct verbs_channel *verbs)
 	status = status ?: make_ready(verbs) ?: make_offer(verbs, MIN(request->reads_wanted, verbs->path->reads_in));
 	if (status)
 		rdma_reject(verbs->id, nullptr, 0);
+	else
+		work_post(verbs); /* What the old queue pair had not finished. */
 	free(request);
 	return status;
 }
