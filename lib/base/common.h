@@ -91,10 +91,7 @@ static inline uint64_t align_up(uint64_t value, uint64_t unit)
 /* Whether `length` bytes at `offset` lie within `size`. */
 static inline bool range_fits(size_t offset, size_t length, size_t size)
 {
-	size_t end;
-	if (unlikely(ckd_add(&end, offset, length)))
-		return false;
-	return likely(end <= size);
+	return likely(length <= size) && likely(offset <= size - length);
 }
 
 /* Starts to take a cache line away from the other cores. */
