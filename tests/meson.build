@@ -13,7 +13,7 @@ test(
   args: [files('../include/p2prma.h'), meson.project_build_root() / 'lib' / 'libp2prma.so'],
 )
 
-foreach folder : ['fuzz', 'packaging', 'tools']
+foreach folder : ['fuzz', 'model', 'packaging', 'tools']
   if fs.is_file(folder / 'meson.build')
     subdir(folder)
   endif
