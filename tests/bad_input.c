@@ -151,30 +151,43 @@ Scenario(bad_input, descriptors, BOTH_MEMORIES)
 	const struct {
 		p2prma_op op;
 		int error;
+		const char *words; /* Of the check that must refuse it. */
 	} cases[] = {
-		{{.action = 0, .count = 8}, EINVAL},
-		{{.action = P2PRMA_XOR + 1, .type = P2PRMA_U64, .count = 1}, EINVAL},
-		{{.action = P2PRMA_PUT + 256, .count = 8}, EINVAL},
-		{{.action = P2PRMA_PUT, .type = P2PRMA_F64 + 1, .count = 1}, EINVAL},
-		{{.action = P2PRMA_ADD, .type = P2PRMA_BYTE, .count = 8}, EINVAL},
-		{{.action = P2PRMA_XOR, .type = P2PRMA_F32, .count = 1}, EINVAL},
-		{{.action = P2PRMA_AND, .type = P2PRMA_F64, .count = 1}, EINVAL},
-		{{.action = P2PRMA_COMPARE_SWAP, .type = P2PRMA_U64, .count = 1}, EINVAL},
-		{{.action = P2PRMA_ADD, .type = P2PRMA_U32, .count = 1, .offset = 2}, EINVAL},
-		{{.action = P2PRMA_ADD, .type = P2PRMA_U64, .count = 1, .rows = 2, .remote_stride = 12}, EINVAL},
-		{{.action = P2PRMA_PUT, .count = 8, .reserved = {1}}, EINVAL},
-		{{.action = P2PRMA_PUT, .count = 8, .reserved = {[3] = 1}}, EINVAL},
-		{{.action = P2PRMA_PUT, .count = 8, .notice = local, .notice_length = P2PRMA_NOTICE_MAX + 1}, EINVAL},
-		{{.action = P2PRMA_PUT, .count = 8, .notice_length = 1}, EINVAL},
-		{{.action = P2PRMA_PUT, .count = 8, .rows = 2, .remote_stride = LENGTH - 7}, ERANGE},
-		{{.action = P2PRMA_PUT, .type = P2PRMA_F64, .count = LENGTH / 8 + 1}, ERANGE},
-		/* The header leaves open which of the two errors these get. */
-		{{.action = P2PRMA_PUT, .count = 17, .local_region = small}, 0},
-		{{.action = P2PRMA_PUT, .type = P2PRMA_U64, .count = SIZE_MAX / 8 + 2}, 0},
-		{{.action = P2PRMA_PUT, .count = 8, .rows = SIZE_MAX / 8 + 2}, 0},
-		{{.action = P2PRMA_PUT, .count = 8, .rows = 3, .remote_stride = SIZE_MAX / 2 + 1}, 0},
-		{{.action = P2PRMA_PUT, .count = 8, .rows = 2, .remote_stride = SIZE_MAX - 7, .offset = 8}, 0},
-		{{.action = P2PRMA_GET, .count = 8, .rows = 3, .local_stride = SIZE_MAX / 2 + 1}, 0},
+		{{.action = 0, .count = 8}, EINVAL, "(action"},
+		{{.action = P2PRMA_XOR + 1, .type = P2PRMA_U64, .count = 1}, EINVAL, "(action"},
+		{{.action = P2PRMA_PUT + 256, .count = 8}, EINVAL, "(action"},
+		{{.action = P2PRMA_PUT, .type = P2PRMA_F64 + 1, .count = 1}, EINVAL, "(action"},
+		{{.action = P2PRMA_ADD, .type = P2PRMA_BYTE, .count = 8}, EINVAL, "(action"},
+		{{.action = P2PRMA_XOR, .type = P2PRMA_F32, .count = 1}, EINVAL, "(action"},
+		{{.action = P2PRMA_AND, .type = P2PRMA_F64, .count = 1}, EINVAL, "(action"},
+		{{.action = P2PRMA_COMPARE_SWAP, .type = P2PRMA_U64, .count = 1}, EINVAL, "expected values"},
+		{{.action = P2PRMA_ADD, .type = P2PRMA_U32, .count = 1, .offset = 2}, EINVAL, "misaligned"},
+		{{.action = P2PRMA_ADD, .type = P2PRMA_U64, .count = 1, .rows = 2, .remote_stride = 12},
+		 EINVAL,
+		 "misaligned"},
+		{{.action = P2PRMA_PUT, .count = 8, .reserved = {1}}, EINVAL, "reserved"},
+		{{.action = P2PRMA_PUT, .count = 8, .reserved = {[3] = 1}}, EINVAL, "reserved"},
+		{{.action = P2PRMA_PUT, .count = 8, .notice = local, .notice_length = P2PRMA_NOTICE_MAX + 1},
+		 EINVAL,
+		 "the most is"},
+		{{.action = P2PRMA_PUT, .count = 8, .notice_length = 1}, EINVAL, "has a length"},
+		{{.action = P2PRMA_PUT, .count = 8, .rows = 2, .remote_stride = LENGTH - 7},
+		 ERANGE,
+		 "outside the region"},
+		{{.action = P2PRMA_PUT, .type = P2PRMA_F64, .count = LENGTH / 8 + 1}, ERANGE, "outside the region"},
+		{{.action = P2PRMA_PUT, .count = 17, .local_region = small}, ERANGE, "outside local_region"},
+		{{.action = P2PRMA_PUT, .type = P2PRMA_U64, .count = SIZE_MAX / 8 + 2}, ERANGE, "elements overflow"},
+		{{.action = P2PRMA_PUT, .count = 8, .rows = SIZE_MAX / 8 + 2}, ERANGE, "remote stride"},
+		{{.action = P2PRMA_PUT, .count = 8, .rows = 3, .remote_stride = SIZE_MAX / 2 + 1},
+		 ERANGE,
+		 "remote stride"},
+		{{.action = P2PRMA_PUT, .count = 8, .rows = 2, .remote_stride = SIZE_MAX - 15, .offset = 8},
+		 ERANGE,
+		 "outside the region"},
+		{{.action = P2PRMA_PUT, .count = 8, .rows = 2, .remote_stride = SIZE_MAX - 7}, ERANGE, "remote stride"},
+		{{.action = P2PRMA_GET, .count = 8, .rows = 3, .local_stride = SIZE_MAX / 2 + 1},
+		 EINVAL,
+		 "local stride"},
 	};
 	struct target *target = patterned_target(rig, READ_WRITE), *counted = target_open(rig, 0, 0);
 	p2prma_op good = {.action = P2PRMA_PUT, .remote = counted->remote, .signal_add = 1, .cookie = counted};
@@ -190,7 +203,7 @@ Scenario(bad_input, descriptors, BOTH_MEMORIES)
 		int accepted = p2prma_submit(rig->queue, batch, 3);
 		plant_error();
 		int error = -p2prma_submit(rig->queue, batch + 1, 2);
-		if (accepted != 1 || (cases[i].error ? error != cases[i].error : error != EINVAL && error != ERANGE))
+		if (accepted != 1 || error != cases[i].error || !strstr(p2prma_last_error(), cases[i].words))
 			fail("case %zu: %d accepted, then error %d (%s)", i, accepted, error, p2prma_last_error());
 		check(error_is_new());
 		completion = next_completion(rig->queue);

@@ -3,6 +3,8 @@
 #include "base/handle.h"
 #include "buffers.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -89,21 +91,68 @@ Standalone(cuda, a_handle_that_hides_the_kind_cannot_make_a_cpu_touch_it)
 	check_ok(p2prma_context_close(rig.context));
 }
 
+struct closing {
+	struct buffer *buffer;
+	atomic_bool done;
+};
+
+static void *close_buffer(void *argument)
+{
+	struct closing *closing = argument;
+
+	buffer_close(closing->buffer);
+	closing->done = true;
+	return NULL;
+}
+
+/* Keeps four transfers going across a release. Returns whether it refused one that was posted before it had ended. */
+static bool release_cuts_a_transfer_short(p2prma_queue *queue, p2prma_op op, struct buffer *remote)
+{
+	struct closing closing = {.buffer = remote};
+	bool early[4], refused = false, cut_short = false;
+	int64_t deadline = now_ms() + PATIENCE_MS;
+	size_t under_way = 0, finished = 0;
+	pthread_t closer;
+
+	op.cookie = early;
+	do {
+		if (!refused) {
+			check_eq(p2prma_submit(queue, &op, 1), 1);
+			*(bool *)op.cookie = !closing.done;
+			if (++under_way < COUNT_OF(early)) {
+				op.cookie = &early[under_way];
+				continue;
+			}
+		}
+		p2prma_completion completion = next_completion(queue);
+		under_way--;
+		op.cookie = completion.cookie;
+		if (!finished++) {
+			check_ok(completion.status);
+			check_ok(pthread_create(&closer, NULL, close_buffer, &closing));
+		} else if (completion.status) {
+			check_eq(completion.status, -ESTALE);
+			refused = true;
+			cut_short |= *(bool *)completion.cookie;
+		}
+		check_le(now_ms(), deadline);
+	} while (under_way);
+	check_ok(pthread_join(closer, NULL));
+	return cut_short;
+}
+
 /* The stand-in aborts if memory is freed while a peer has it mapped, and faults if a copy reaches it afterwards. */
 Scenario(cuda, released_memory_may_be_freed_in_mid_transfer, ASLEEP | POLLING)
 {
 	struct buffer *local = buffer_open(rig, NULL, DEVICE, 2 * MIB, 0);
 
-	for (unsigned round = 0; round < 4; round++) {
+	/* A release may fall between two transfers, and then the round is repeated. */
+	for (unsigned round = 0, tries = 0; round < 4; tries++) {
 		struct buffer *remote = buffer_open(rig, rig->owner, round / 2 ? MANAGED : DEVICE, 2 * MIB, READ_WRITE);
 		p2prma_op op = transfer(round % 2 ? P2PRMA_GET : P2PRMA_PUT, local, remote);
 
-		check_ok(perform(rig->queue, op));
-		for (int i = 0; i < 4; i++)
-			submit_patiently(rig->queue, op);
-		buffer_close(remote);
-		int status = p2prma_flush(rig->queue, PATIENCE_MS);
-		check(status == 0 || status == -ESTALE);
+		check_le(tries, 400);
+		round += release_cuts_a_transfer_short(rig->queue, op, remote);
 		check_error(perform(rig->queue, op), ESTALE);
 	}
 }

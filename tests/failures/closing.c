@@ -78,11 +78,13 @@ struct order {
 	size_t length;
 };
 
-/* Work may fail only for a reason that the owner has given it. */
-static void expect_explained(int status, unsigned done)
+/* Work may fail only for a reason that the owner has given it, and must fail if it is `doomed`. */
+static void expect_explained(int status, unsigned done, bool doomed)
 {
 	bool lost = status == -ECONNRESET || status == -EHOSTUNREACH;
 
+	if (!status && doomed)
+		fail("no failure after the steps %#x", done);
 	if (status && !(status == -ESTALE && (done & (OWNER_RELEASES | OWNER_CLOSES))) &&
 	    !(lost && (done & (OWNER_CLOSES | OWNER_DIES))))
 		fail("%d after the steps %#x: %s", status, done, p2prma_last_error());
@@ -106,13 +108,17 @@ static void follow(const struct order *order, enum memory memory, bool connected
 		{P2PRMA_GET, 0, target->remote, LENGTH, LENGTH, local + LENGTH, .cookie = local},
 		{P2PRMA_ADD, P2PRMA_U64, target->remote, .count = 1, .local = local},
 	};
+	/* An owner that dies before it has run again never takes the notice. */
+	bool doomed = connected && order->steps[0] == OWNER_DIES;
+	if (doomed)
+		peer_stop(owner);
 	check_eq(p2prma_submit(queue, ops, COUNT_OF(ops)), COUNT_OF(ops));
 	for (const enum step *step = order->steps; step < order->steps + order->length; done |= *step++) {
 		int64_t start = now_ms();
 
 		switch (*step) {
 		case CLOSE_QUEUE:
-			expect_explained(p2prma_queue_close(queue), done);
+			expect_explained(p2prma_queue_close(queue), done, doomed);
 			break;
 		case RELEASE_REMOTE:
 			p2prma_remote_release(target->remote);
@@ -121,7 +127,10 @@ static void follow(const struct order *order, enum memory memory, bool connected
 			check_ok(p2prma_region_release(region));
 			break;
 		case CLOSE_CONTEXT:
-			expect_explained(p2prma_context_close(context), done);
+			if (done & CLOSE_QUEUE)
+				check_ok(p2prma_context_close(context));
+			else
+				expect_explained(p2prma_context_close(context), done, doomed);
 			break;
 		case OWNER_RELEASES:
 			check_ok(target_release(target));
@@ -133,7 +142,12 @@ static void follow(const struct order *order, enum memory memory, bool connected
 			peer_kill(owner);
 			break;
 		}
-		/* Nobody is stopped, so no step may sit out the five seconds that a close allows. */
+		/* The first work may have finished in time, but this can't. */
+		if (!doomed && (*step & OWNERS_STEPS) && !(done & (CLOSE_QUEUE | RELEASE_REMOTE | CLOSE_CONTEXT))) {
+			check_eq(p2prma_submit(queue, &ops[2], 1), 1);
+			doomed = true;
+		}
+		/* No close waits for a stopped owner, so no step may sit out the five seconds that a close allows. */
 		check_le(now_ms() - start, 4500);
 	}
 }

@@ -86,26 +86,38 @@ Scenario(origins, a_release_ends_a_256_mib_put_or_get, BOTH_MEMORIES)
 	}
 }
 
-Scenario(origins, a_stopped_one_never_writes_after_a_release, ALLOCATED)
+/* Returns whether the origin was stopped in mid-copy, which held the release up. */
+static bool release_under_a_stopped_origin(struct peer *origin, const struct target *whole)
 {
-	struct peer *origin = rig->owner;
-	struct target whole = own_region(rig, scaled(64 * MIB));
 	struct stream stream = {.get = false};
-	p2prma_region *slice = start_stream(origin, &whole, &stream);
+	p2prma_region *slice = start_stream(origin, whole, &stream);
 
 	peer_stop(origin);
 	int status = p2prma_region_release(slice);
-	/* Only on shm does the origin's own CPU do the writing. */
-	if (status == -ETIMEDOUT && on_path("shm")) {
+	bool held_up = status == -ETIMEDOUT;
+	if (held_up) {
 		check_contains(p2prma_last_error(), "stopped peer");
 		peer_resume(origin);
 		status = p2prma_region_release(slice);
 	}
 	check_ok(status);
-	mark(&whole, MARK);
+	mark(whole, MARK);
 	peer_resume(origin);
 	peer_finish(origin, &stream);
-	expect_marks(&whole);
+	expect_marks(whole);
+	mark(whole, 0);
+	return held_up;
+}
+
+Scenario(origins, a_stopped_one_never_writes_after_a_release, ALLOCATED)
+{
+	struct target whole = own_region(rig, scaled(64 * MIB));
+	bool held_up = false;
+
+	/* Only on shm does the origin's own CPU do the writing. There a stop may fall between two copies. */
+	for (int tries = on_path("shm") ? 100 : 1; tries && !held_up; tries--)
+		held_up = release_under_a_stopped_origin(rig->owner, &whole);
+	check_eq(held_up, on_path("shm"));
 }
 
 static size_t status_bytes(const char *field)
