@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /*
- * The event count: lib/progress/event.[ch], as loop_wait uses it. Two wakers each make a change. One waiter needs either
- * and the other needs both, and neither may stay asleep.
+ * The event count: lib/progress/event.[ch], as loop_wait uses it. Two wakers each make a change. One waiter needs
+ * either and the other needs both, and neither may stay asleep.
  *
- * Changes are sequentially consistent, like a signal and `needs_user`, or made under a lock, like the inbox's. Left out:
- * timeouts, the word's wrapping, and a waker that dies.
+ * Changes are sequentially consistent, like a signal and `needs_user`, or made under a lock, like the inbox's. Left
+ * out: timeouts, the word's wrapping, and a waker that dies.
  */
 #define THREADS 4
 #define WORD 1

@@ -1,11 +1,13 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /*
- * Hot and cold sources, the lease and the timer: lib/progress/loop.[ch] and service.c, and link_unlock. Once all callers
- * have left, the service thread finishes whatever work there is, and then sleeps with the source cold and armed.
+ * Hot and cold sources, the lease and the timer: lib/progress/loop.[ch] and service.c, and link_unlock. Once all
+ * callers have left, the service thread finishes whatever work there is, and then sleeps with the source cold and
+ * armed.
  *
- * There is one source, a session or a link, on a one-shot descriptor like tcp's. A caller takes three actions and leaves.
- * The timer goes off once at any moment, and otherwise only when all else is still, so the model shows that work gets
- * done, but not how soon. Only PROMPTED and HEATED are weakly ordered. Left out: the list's links, and removal.
+ * There is one source, a session or a link, on a one-shot descriptor like tcp's. A caller takes three actions and
+ * leaves. The timer goes off once at any moment, and otherwise only when all else is still, so the model shows that
+ * work gets done, but not how soon. Only PROMPTED and HEATED are weakly ordered. Left out: the list's links, and
+ * removal.
  */
 #define ACTIONS 3
 #define EARLY_TICKS 1
@@ -29,7 +31,8 @@ bool held;    /* A link's burst, which only its writer or an overdue step may se
 bool armed = true, hot, was_active, leased, polled, expired, source_locked, loop_locked;
 byte timer, idle_ticks;
 
-#define set_timer(delay) expired = expired && timer && timer <= (delay); timer = (timer && timer <= (delay) -> timer : (delay))
+#define due_within(delay) (timer && timer <= (delay))
+#define set_timer(delay) expired = expired && due_within(delay); timer = (due_within(delay) -> timer : (delay))
 #define lock_loop() d_step { !loop_locked; loop_locked = true }
 #define unlock_loop() d_step { fence(); loop_locked = false }
 /* A whole critical section that others can't see the middle of. */

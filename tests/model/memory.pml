@@ -3,11 +3,12 @@
  * Weakly ordered memory. A model defines THREADS and WORDS, includes this, and then starts its threads before any other
  * process. Addresses run from 1 to WORDS.
  *
- * A store waits in its thread's buffer, which holds three, and only that thread sees it there. It may reach memory before
- * older stores to other addresses, unless it is a release. So later loads and later stores can both overtake a store.
+ * A store waits in its thread's buffer, which holds three, and only that thread sees it there. It may reach memory
+ * before older stores to other addresses, unless it is a release. So later loads and later stores can both overtake a
+ * store.
  *
- * Loads run in program order, and a store reaches all other threads at once. So a missing acquire goes unnoticed, as does
- * a release that only orders loads. A model's ordinary variables are sequentially consistent.
+ * Loads run in program order, and a store reaches all other threads at once. So a missing acquire goes unnoticed, as
+ * does a release that only orders loads. A model's ordinary variables are sequentially consistent.
  */
 #define DEPTH 3
 
