@@ -282,3 +282,31 @@ Scenario(notices, descriptors_show_what_came_before_they_were_asked_for, BOTH_ME
 	check(readable(p2prma_queue_fd(rig->queue), 0));
 	check(readable(p2prma_notice_fd(rig->context), 0));
 }
+
+Scenario(notices, a_failed_transfer_gives_its_notice_credit_back, 0)
+{
+	struct target *gone = target_open(rig, 64 * MIB, READ_WRITE), *live = target_open(rig, 8, READ_WRITE);
+	p2prma_op big = {.action = P2PRMA_PUT,
+			 .remote = gone->remote,
+			 .count = 1024,
+			 .rows = 32768,
+			 .remote_stride = 2048,
+			 .local = scratch(32 * MIB),
+			 .notice = "x",
+			 .notice_length = 1,
+			 .cookie = gone};
+	p2prma_op notice = {.action = P2PRMA_PUT, .remote = live->remote, .notice = "x", .notice_length = 1};
+	check_ok(target_release(gone));
+	for (int i = 0; i < 5; i++) {
+		check_eq(p2prma_submit(rig->queue, &big, 1), 1);
+		check_eq(next_completion(rig->queue).status, -ESTALE);
+	}
+	int accepted = 0;
+	for (int pass = 0; pass < 3; pass++) {
+		while (p2prma_submit(rig->queue, &notice, 1) == 1)
+			accepted++;
+		check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
+		usleep(20000);
+	}
+	check_eq(accepted, P2PRMA_INBOX_DEPTH);
+}

@@ -184,6 +184,8 @@ void remote_detach(p2prma_remote *remote)
 {
 	if (load_relaxed(&remote->attachment) != ATTACHED)
 		return;
+	for (size_t rights = 0; rights < array_length(remote->reach); rights++)
+		store_relaxed(&remote->reach[rights], 0);
 	if (remote->joined)
 		slot_leave(remote->slot, remote->target.key);
 	if (remote->window)

@@ -237,6 +237,7 @@ static size_t finish(struct link *link, struct transfer *transfer)
 	struct mark *end = &pending_at(link, transfer->number)->end;
 	if (unlikely(link->sending_stage))
 		stage_close(&link->sending_stage, false);
+	link->credits += transfer->operation.notice_length != 0; /* It failed before its notice went. */
 	*end = transfer->end;
 	if (end->requests && transfer->operation.tile.action == P2PRMA_PUT)
 		end->moves = 0; /* The answer to its request covers them. */

@@ -21,12 +21,11 @@ void event_count_sleep(struct event_count *count, uint32_t ticket, uint64_t dead
 	syscall(SYS_futex, &count->word, FUTEX_WAIT_BITSET, ticket, &until, nullptr, FUTEX_BITSET_MATCH_ANY);
 }
 
-/* If the word has changed, another waker has outdated every ticket that was taken before this call. */
+/* The kernel changes the word and wakes in one step, so a peer that dies here leaves nobody asleep without the bit. */
 void event_count_wake_waiters(struct event_count *count)
 {
-	uint32_t word = atomic_load(&count->word);
-	if ((word & 1) && atomic_compare_exchange_strong(&count->word, &word, word + 1))
-		syscall(SYS_futex, &count->word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+	syscall(SYS_futex, &count->word, FUTEX_WAKE_OP, INT_MAX, nullptr, &count->word,
+		FUTEX_OP(FUTEX_OP_ADD, 1, FUTEX_OP_CMP_EQ, 0));
 }
 
 int ready_fd_open(struct ready_fd *ready)

@@ -6,7 +6,7 @@
 
 /*
  * A futex that any number of threads may wait on, also in shared memory. A waiter takes a ticket, checks its condition
- * and sleeps on the ticket. The low bit says that there may be waiters, and each wake makes a new even value.
+ * and sleeps on the ticket. The low bit says that there may be waiters, and each wake adds 1.
  */
 struct event_count {
 	_Atomic uint32_t word;

@@ -101,6 +101,8 @@ void loop_heat(struct loop *loop, struct source *source, bool soon)
 
 void loop_cool(struct loop *loop, struct source *source)
 {
+	if (!load_relaxed(&source->hot))
+		return;
 	const struct source_handlers *handlers = load_acquire(&source->handlers); /* Pairs with loop_add. */
 	/* Pairs with loop_heat: the source sees what that caller changed, or stays hot. */
 	atomic_exchange(&source->heated, false);

@@ -57,7 +57,8 @@ struct loop {
 		pthread_mutex_t lock; /* For the lists, the lease and the timer. Its holder takes no other. */
 	struct source *_Atomic last_made;
 	struct source *first_free;
-	uint64_t tick, timer;	      /* The delay that the timer was last set to, or 0 if it has gone off. */
+	uint64_t tick, timer; /* The delay that the timer was last set to, or 0 if it has gone off. */
+	uint64_t ticked_at;
 	_Atomic uint32_t *advertised; /* Tells peers on this host whether there is a lease. */
 	int epoll_fd, timer_fd;
 };
@@ -132,7 +133,9 @@ static inline bool source_step(struct source *source, bool overdue)
 	if (!source_try_lock(source))
 		return false;
 	const struct source_handlers *handlers = load_acquire(&source->handlers); /* Pairs with loop_add. */
-	bool worked = handlers && handlers->arm && handlers->step(source->object, overdue);
+	/* A step may take the input whose event was to heat a cold source, and nobody would finish that work. */
+	bool worked =
+		load_relaxed(&source->hot) && handlers && handlers->arm && handlers->step(source->object, overdue);
 	if (worked)
 		source_note_work(source);
 	source_unlock(source);

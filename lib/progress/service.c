@@ -36,7 +36,10 @@ static void maintain_all(struct loop *loop, uint64_t now)
 static bool tick(struct loop *loop)
 {
 	pthread_mutex_lock(&loop->lock);
-	bool whole = loop->timer >= TICK_MIN;
+	uint64_t now = clock_now();
+	/* A stream of early calls must not put it off for ever. */
+	bool whole = loop->timer >= TICK_MIN || now - loop->ticked_at >= TICK_MAX;
+	loop->ticked_at = whole ? now : loop->ticked_at;
 	bool polled = !whole || atomic_exchange(&loop->polls, 0) >= loop->timer / POLL_GAP_MAX;
 	loop->timer = 0;
 	bool leased = load_relaxed(&loop->leased);

@@ -4,7 +4,7 @@
  * either and the other needs both, and neither may stay asleep.
  *
  * Changes are sequentially consistent, like a signal and `needs_user`, or made under a lock, like the inbox's. Left
- * out: timeouts, the word's wrapping, and a waker that dies.
+ * out: timeouts, and the word's wrapping.
  */
 #define THREADS 4
 #define WORD 1
@@ -57,9 +57,9 @@ active [2] proctype waiter()
 }
 
 #ifdef FAULT_WAKE_ONLY_CLEARS_THE_BIT
-#define WOKEN (word - 1)
+#define WOKEN (memory[WORD] & ~1)
 #else
-#define WOKEN (word + 1)
+#define WOKEN (memory[WORD] + 1)
 #endif
 
 active [2] proctype waker()
@@ -77,9 +77,7 @@ active [2] proctype waker()
 	fi;
 	word = load(WORD);
 	if
-	:: word & 1 ->
-		update(word = (memory[WORD] == word -> word : 0); memory[WORD] = (word -> WOKEN : memory[WORD]));
-		d_step { sleepers = (word -> 0 : sleepers); word = 0 }
+	:: word & 1 -> update(memory[WORD] = WOKEN; sleepers = 0; word = 0)
 	:: else
 	fi
 }

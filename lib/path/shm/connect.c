@@ -161,6 +161,7 @@ static int shm_connect(struct path *path, const struct contact *contact, unsigne
 	shm->channel.counters = counters;
 	shm->channel.reached = true;
 	shm->uncalled = &contact->identity;
+	shm->awaits_welcome = true;
 	*channel = &shm->channel;
 	return 0;
 }
@@ -221,6 +222,7 @@ static int shm_establish(struct channel *channel)
 	channel->grant.given = channel->grant.store_fd >= 0 && welcome.hazard <= UINT32_MAX && peer_is_my_user(shm->fd);
 	channel->grant.hazard = (uint32_t)welcome.hazard;
 	channel->grant.same_pids = welcome.pid_namespace && welcome.pid_namespace == pid_namespace();
+	shm->awaits_welcome = false;
 	store_relaxed(&channel->source->signalled, true); /* The same edge may have brought the owner's end. */
 	return 0;
 }

@@ -29,6 +29,7 @@ struct shm_channel {
 	struct channel channel;
 	int fd;
 	const struct identity *uncalled; /* The owner, until its backlog has had room for this socket. */
+	bool awaits_welcome;		 /* Till then, what the socket brings is no doorbell. */
 	struct shm_rings *rings;	 /* nullptr while connecting. */
 	struct direction *outbound, *inbound;
 

@@ -162,11 +162,12 @@ int shm_receive(struct channel *channel, size_t need)
 void shm_arm(struct channel *channel, unsigned interest)
 {
 	struct shm_channel *shm = shm_of(channel);
-	if (!shm->rings)
+	if (shm->awaits_welcome)
 		return;
 	uint64_t read = shm->window_end - channel_input(channel);
 	if (interest && read != shm->freed_told)
 		tell_freed(shm, read); /* So that the writer can give the pages back. */
+	answer_doorbell(shm);	       /* Left for later, this could swallow the one that is asked for next. */
 	store_relaxed(&shm->outbound->writer_armed, interest);
 	atomic_thread_fence(memory_order_seq_cst); /* Pairs with the one in ring_doorbell. */
 }
