@@ -118,7 +118,8 @@ static bool go_on_dialing(struct link *link)
 	link->path = channel->ops->id;
 	channel->move_failed = link_move_failed;
 	link->hazard = peer_accept_grant(link->peer, &channel->grant);
-	link->unserved = HANDLE_GPU | (link->hazard ? HANDLE_SHARED : 0);
+	link->unserved =
+		HANDLE_GPU | (link->hazard ? HANDLE_SHARED : 0) | (link->path == PATH_VERBS ? HANDLE_PINNED : 0);
 	link->posts_sent = link->burst_start = link_posts(link);
 	count_event(&link->counters, CONNECTIONS_MADE, 1);
 	return true;
@@ -194,7 +195,7 @@ void link_send_or_hold(struct link *link, bool prompt)
 	/* The writer can add only what is like this post, and can't wait for a fence. */
 	if (link->requests != link->last_write.requests || channel_room(link->channel) ||
 	    !link_has_reached(link, link->fence))
-		link->channel->small_writes = 0;
+		link->channel->small_write_key = 0;
 	store_relaxed(&link->writer, this_thread());
 }
 
@@ -205,13 +206,13 @@ bool link_step(struct link *link)
 		return worked;
 	if (unlikely(link->gpu_mappings))
 		link_unmap_gpu_memory(link, false);
+	uint64_t moves_done = link->channel->moves_done;
 	if (!STAILQ_EMPTY(&link->backlog))
 		worked |= link_issue(link, STEP_BYTES);
 	bool sending = link->blocked || has_unsent(link) || link->answer_expected < link->awaited.requests;
 	if (sending || link->channel->moves_done < link->awaited.moves)
 		link_end_burst(link);
 	worked |= sending && !link->blocked;
-	uint64_t moves_done = link->channel->moves_done;
 	int status = link_receive(link);
 	worked |= link->channel->moves_done != moves_done;
 	if (unlikely(status < 0)) {
@@ -271,7 +272,8 @@ void link_unlock(struct link *link)
 	if (unlikely(!hot || !leased) && load_relaxed(&source->poller)) {
 		if (!hot && leased && link->channel)
 			link->channel->ops->arm(link->channel, 0);
-		if (is_pushing(link) || (!hot && (leased || has_unsent(link))))
+		bool has_input = link->channel && channel_has_input(link->channel); /* No event may come for it. */
+		if (is_pushing(link) || (!hot && (leased || has_unsent(link) || has_input)))
 			loop_heat(loop, source, is_pushing(link));
 	}
 	source_unlock(source);

@@ -39,7 +39,8 @@ int direct_fault(const p2prma_remote *remote);
 /* Whether the operation lies in the first `length` mapped bytes of its remote. */
 static always_inline_ bool is_mapped(const struct operation *operation, size_t length)
 {
-	return length && range_fits(operation->offset - operation->remote->mapped_start, operation->extent, length);
+	return range_fits(operation->offset - operation->remote->mapped_start, operation->extent, length) &&
+	       (operation->extent || length);
 }
 
 /*

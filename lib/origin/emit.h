@@ -123,7 +123,7 @@ static always_inline_ bool emit_record(struct link *link, const struct operation
 	return true;
 }
 
-/* A plain put of 1 to COPY_INLINE_MAX bytes, right behind another move, while the channel has `small_writes`. */
+/* A plain put of 1 to COPY_INLINE_MAX bytes, to the region with the channel's `small_write_key`. */
 static always_inline_ void emit_small_write(struct link *link, const struct operation *operation)
 {
 	struct channel *channel = link->channel;

@@ -57,21 +57,21 @@ static always_inline_ bool run_mapped(p2prma_queue *queue, struct link *link, _A
 static always_inline_ bool continue_burst(struct link *link, const struct operation *operation, bool prompt, bool leaf)
 {
 	const struct tile *tile = &operation->tile;
-	if ((prompt && unlikely(!link->holds)) || unlikely(operation->remote->flags & link->unserved) ||
-	    (operation->notice_length && unlikely(!link->credits)) ||
+	if ((prompt && unlikely(!link->holds)) || (operation->notice_length && unlikely(!link->credits)) ||
 	    (needs_entry(operation) && unlikely(link->appended - link->retired >= link->capacity)))
 		return false;
 	const struct target *target = &operation->remote->target;
-	if (likely(link->path != PATH_VERBS) && leaf)
+	if (link->channel->small_write_key == target->key && tile->action == P2PRMA_PUT && tile->rows == 1 &&
+	    tile->width - 1 < COPY_INLINE_MAX && !announces(operation)) {
+		emit_small_write(link, operation);
+		return true;
+	}
+	if (unlikely(operation->remote->flags & link->unserved))
+		return false;
+	if (leaf)
 		return likely(link->key == target->key) && likely(link->slot == target->slot) &&
 		       emit_record(link, operation, 0, false);
-	if (likely(link->path != PATH_VERBS))
-		return is_one_record(link, tile) && emit_record(link, operation, link_flags(link, target), false);
-	if (!link->channel->small_writes || tile->action != P2PRMA_PUT || tile->rows > 1 ||
-	    tile->width > COPY_INLINE_MAX || !verbs_moves(operation))
-		return false;
-	emit_small_write(link, operation);
-	return true;
+	return is_one_record(link, tile) && emit_record(link, operation, link_flags(link, target), false);
 }
 
 /* Posts what needs no lock: see link.h. False: nothing has changed. */

@@ -104,7 +104,7 @@ struct channel {
 
 	/* Moves are numbered in order, with gaps. A move is done once it is visible at the owner, or has failed. */
 	uint64_t moves_posted, moves_done;
-	unsigned small_writes; /* How many write_small may follow the last move, with no other call between. */
+	uint64_t small_write_key; /* Of the last move's region, if write_small may follow it with no call between. */
 	/* At the origin: a move's region was gone. Returns whether that cancels later signals. */
 	bool (*move_failed)(struct channel *channel, uint64_t move);
 	/* How many have cancelled so far or, at the owner, did so before the bytes at `in` were sent. */

@@ -92,6 +92,8 @@ struct verbs_channel {
 	uint64_t staged, posted, finished; /* Work is numbered by these. */
 	uint64_t depth, mask, chain;
 	uint64_t last_key;	      /* Of the newest work. */
+	struct work *next_work;	      /* For verbs_write_small... */
+	uint64_t small_writes_end;    /* ...which may stage this far. */
 	uint64_t reads_end, gets_end; /* Past the last READ, and the last that a caller asked for. */
 	size_t inline_max;
 	struct ring bounce;

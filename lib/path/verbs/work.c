@@ -83,7 +83,7 @@ static always_inline_ struct work *stage(struct verbs_channel *verbs, enum ibv_w
 struct work *work_stage(struct verbs_channel *verbs, enum ibv_wr_opcode opcode, const void *local, size_t length)
 {
 	struct work *work = stage(verbs, opcode, local, length);
-	work->key = verbs->last_key = 0;
+	work->key = verbs->last_key = verbs->channel.small_write_key = 0;
 	work->request.wr.rdma.remote_addr = 0;
 	work->request.wr.rdma.rkey = verbs->peer_rkey;
 	return work;
@@ -282,14 +282,16 @@ void work_reap(struct verbs_channel *verbs)
  * signalled unless it is a move to the same region: then whichever request is blamed has the stale key, and no update
  * or other region's move lies between it and the one that was refused.
  */
-static always_inline_ void aim(struct verbs_channel *verbs, struct work *work, const struct target *target,
-			       size_t offset)
+static void enter_region(struct verbs_channel *verbs, const struct work *work)
+{
+	if (work->key != verbs->last_key)
+		work_at(verbs, work->request.wr_id - 1)->request.send_flags |= IBV_SEND_SIGNALED;
+	verbs->last_key = work->key;
+}
+
+static always_inline_ void aim(struct work *work, const struct target *target, size_t offset)
 {
 	work->key = target->key;
-	if (unlikely(work->key != verbs->last_key)) {
-		verbs->last_key = work->key;
-		work_at(verbs, work->request.wr_id - 1)->request.send_flags |= IBV_SEND_SIGNALED;
-	}
 	work->request.wr.rdma.remote_addr = target->address + offset;
 	work->request.wr.rdma.rkey = target->rkey;
 }
@@ -299,9 +301,10 @@ static void go_on_chaining(struct verbs_channel *verbs)
 {
 	if (verbs->staged - verbs->posted >= verbs->chain)
 		work_post(verbs);
-	uint64_t end = MIN(verbs->posted + verbs->chain, verbs->finished + verbs->mask + 1);
-	bool inlines = verbs->inline_max >= COPY_INLINE_MAX;
-	verbs->channel.small_writes = inlines && end > verbs->staged ? (unsigned)(end - verbs->staged) : 0;
+	verbs->small_writes_end = MIN(verbs->posted + verbs->chain, verbs->finished + verbs->mask + 1);
+	verbs->next_work = work_at(verbs, verbs->staged);
+	bool allowed = verbs->inline_max >= COPY_INLINE_MAX && verbs->staged < verbs->small_writes_end;
+	verbs->channel.small_write_key = allowed ? verbs->last_key : 0;
 }
 
 size_t work_move(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
@@ -319,7 +322,8 @@ size_t work_move(struct channel *channel, const struct target *target, size_t of
 	verbs->unpinnable_end = !pin && taken < length ? local + length : nullptr;
 	char *bytes = pin ? local : work_bounce(verbs, taken);
 	struct work *work = stage(verbs, get ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, bytes, taken);
-	aim(verbs, work, target, offset);
+	aim(work, target, offset);
+	enter_region(verbs, work);
 	channel->moves_posted = verbs->staged;
 	if (get)
 		verbs->gets_end = verbs->staged;
@@ -346,17 +350,17 @@ void verbs_write_small(struct channel *channel, const struct target *target, siz
 		       size_t length)
 {
 	struct verbs_channel *verbs = verbs_of(channel);
-	struct work *work = work_at(verbs, verbs->staged);
-	work->request.wr_id = verbs->staged++;
+	struct work *work = verbs->next_work;
+	verbs->next_work = (struct work *)work->request.next;
+	uint64_t number = work->request.wr_id = verbs->staged++;
 	work->request.num_sge = 1;
 	work->request.opcode = IBV_WR_RDMA_WRITE;
 	work->request.send_flags = IBV_SEND_INLINE;
 	work->piece.addr = (uintptr_t)work->embedded;
 	work->piece.length = (uint32_t)length;
-	aim(verbs, work, target, offset);
-	count_event(channel->counters, VERBS_COPIED_BYTES, length);
+	aim(work, target, offset);
 	copy_small(work->embedded, source, length);
-	if (unlikely(!--channel->small_writes))
+	if (unlikely(number + 1 == verbs->small_writes_end))
 		go_on_chaining(verbs);
 }
 
