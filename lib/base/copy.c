@@ -47,18 +47,32 @@ void copy_large(void *to, const void *from, size_t length)
 	memmove(to, from, length);
 }
 
+/* The CPU's own prefetcher starts afresh at each gap, so ask for the start of a row that is soon to come. */
+static always_inline_ void prefetch_row(const char *first, size_t stride, size_t width, size_t row, size_t rows)
+{
+	size_t ahead = row + 2;
+	if (stride != width && width >= 8 * CACHE_LINE && ahead < rows)
+		for (size_t at = 0; at < MIN(width, KIB); at += CACHE_LINE)
+			__builtin_prefetch(first + ahead * stride + at, 0, 2);
+}
+
 void copy_many_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width, size_t rows)
 {
-	for (size_t row = 0; row < rows; row++)
+	for (size_t row = 0; row < rows; row++) {
+		prefetch_row(from, from_stride, width, row, rows);
+		prefetch_row(to, to_stride, width, row, rows);
 		copy_bytes(to + row * to_stride, from + row * from_stride, width);
+	}
 }
 
 void pack_past_caches(char *to, const char *from, size_t stride, size_t width, size_t rows)
 {
 #if defined(__x86_64__)
 	if (__builtin_cpu_supports("avx2")) {
-		for (size_t row = 0; row < rows; row++)
+		for (size_t row = 0; row < rows; row++) {
+			prefetch_row(from, stride, width, row, rows);
 			copy_uncached(to + row * width, from + row * stride, width);
+		}
 		_mm_sfence(); /* Gives these stores the order of plain ones, for whoever acquires the ring's tail. */
 		return;
 	}
