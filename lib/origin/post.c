@@ -223,8 +223,7 @@ static never_inline int post(p2prma_queue *queue, const p2prma_op *op, struct ma
 	return status;
 }
 
-/* Its start, for a sound operation: all but transfers or, for a `leaf`, all that makes no call. False: go on to post.
- */
+/* Its start: all but transfers or, for a `leaf`, all that makes no call. False: go on to post. */
 static always_inline_ bool try_post(p2prma_queue *queue, const p2prma_op *op, struct manner manner, bool leaf)
 {
 	struct operation operation;
@@ -348,33 +347,42 @@ int p2prma_compare_swap(p2prma_queue *queue, p2prma_remote *remote, size_t offse
 	return try_post(queue, &op, PLAIN, false) ? 0 : post(queue, (p2prma_op[]){op}, PLAIN);
 }
 
-/* A descriptor that uses only these fields, as most do, with its action known to the compiler. */
-static always_inline_ bool try_submit_as(p2prma_queue *queue, unsigned action, const p2prma_op *given, bool extras,
-					 bool prompt)
+/* How much of a contiguous descriptor is in use. */
+enum extras { NO_EXTRAS, COOKIE_ONLY, ALL_EXTRAS };
+
+/* Copies just the fields in use, so that the compiler knows the others and the action. */
+static always_inline_ bool try_submit_as(p2prma_queue *queue, unsigned action, const p2prma_op *given,
+					 enum extras extras, bool prompt)
 {
 	p2prma_op op = contiguous(action, given->remote, given->offset, given->local, given->count, 0);
-	op.cookie = given->cookie;
-	if (extras) {
+	if (extras != NO_EXTRAS)
+		op.cookie = given->cookie;
+	if (extras == ALL_EXTRAS) {
 		op.signal_add = given->signal_add;
 		op.notice = given->notice;
 		op.notice_length = given->notice_length;
 	}
-	return try_post(queue, &op, (struct manner){.prompt = prompt}, !extras);
+	return try_post(queue, &op, (struct manner){.prompt = prompt}, extras != ALL_EXTRAS);
 }
 
-static always_inline_ bool is_contiguous(const p2prma_op *op)
+static always_inline_ bool try_submit(p2prma_queue *queue, const p2prma_op *op, enum extras extras, bool prompt)
 {
-	return !(op->type | op->rows | (uintptr_t)op->local_region | op->reserved[0] | op->reserved[1] |
-		 op->reserved[2] | op->reserved[3]);
+	return likely(op->action == P2PRMA_PUT)
+		       ? try_submit_as(queue, P2PRMA_PUT, op, extras, prompt)
+		       : op->action == P2PRMA_GET && try_submit_as(queue, P2PRMA_GET, op, extras, prompt);
+}
+
+/* 0 for plain, contiguous bytes. */
+static always_inline_ uint64_t rare_fields(const p2prma_op *op)
+{
+	return op->type | op->rows | (uintptr_t)op->local_region | op->reserved[0] | op->reserved[1] | op->reserved[2] |
+	       op->reserved[3];
 }
 
 /* Returns 1, or fails. */
 static never_inline int submit_one(p2prma_queue *queue, const p2prma_op *op, bool prompt)
 {
-	bool posted = is_contiguous(op) &&
-		      (op->action == P2PRMA_PUT
-			       ? try_submit_as(queue, P2PRMA_PUT, op, true, prompt)
-			       : op->action == P2PRMA_GET && try_submit_as(queue, P2PRMA_GET, op, true, prompt));
+	bool posted = !rare_fields(op) && try_submit(queue, op, ALL_EXTRAS, prompt);
 	return posted ? 1 : post(queue, op, (struct manner){.prompt = prompt}) ?: 1;
 }
 
@@ -420,16 +428,25 @@ static never_inline int submit(p2prma_queue *queue, const p2prma_op *ops, size_t
 	return status;
 }
 
+static always_inline_ int submit_small(p2prma_queue *queue, const p2prma_op *op, enum extras extras)
+{
+	return likely(op->count - 1 < COPY_INLINE_MAX) && try_submit(queue, op, extras, true)
+		       ? 1
+		       : submit_one(queue, op, true);
+}
+
+/* Apart, as it has registers to save. */
+static never_inline int submit_with_cookie(p2prma_queue *queue, const p2prma_op *op)
+{
+	return submit_small(queue, op, COOKIE_ONLY);
+}
+
 int p2prma_submit(p2prma_queue *queue, const p2prma_op *ops, size_t count)
 {
-	if (unlikely(count != 1) || unlikely(!queue) || unlikely(!ops) || unlikely(queue->refused) ||
+	if (unlikely(count != 1) || unlikely(!queue) || unlikely(queue->refused) || unlikely(!ops) ||
 	    ready_fd_is_open(&queue->table.ready))
 		return submit(queue, ops, count);
-	bool small = likely(ops->count - 1 < COPY_INLINE_MAX) && likely(is_contiguous(ops)) &&
-		     likely(!(ops->signal_add | ops->notice_length));
-	if (small && (ops->action == P2PRMA_PUT
-			      ? try_submit_as(queue, P2PRMA_PUT, ops, false, true)
-			      : ops->action == P2PRMA_GET && try_submit_as(queue, P2PRMA_GET, ops, false, true)))
-		return 1;
-	return submit_one(queue, ops, true);
+	if (unlikely(rare_fields(ops) | ops->signal_add | ops->notice_length))
+		return submit_one(queue, ops, true);
+	return ops->cookie ? submit_with_cookie(queue, ops) : submit_small(queue, ops, NO_EXTRAS);
 }
