@@ -15,7 +15,7 @@ struct hello {
 	struct identity identity;
 };
 
-/* Takes the same time wherever the difference is, so that it tells a stranger nothing about the secret. */
+/* Takes the same time wherever the difference is, so that it tells a guesser nothing about the secret. */
 static inline bool hello_matches(const struct hello *hello, const struct identity *identity)
 {
 	const unsigned char *theirs = (const void *)&hello->identity, *mine = (const void *)identity;

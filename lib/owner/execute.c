@@ -53,7 +53,7 @@ static struct slot *find_slot(struct session *session, bool touches)
 	struct slots *slots = &session->owner->slots;
 	struct slot *slot = slots_find(slots, session->region.slot);
 	if (slot && touches)
-		slots_hold(slots, &session->seat, slot);
+		slots_hold(slots, &session->guard, slot);
 	/* Pairs with slot_revoke. */
 	if (!slot || !session->region.key || atomic_load(&slot->key) != session->region.key)
 		return nullptr;
@@ -417,7 +417,7 @@ static never_inline int serve(struct session *session)
 		answer(session);
 	else if (faulty && channel->borrowed)
 		send_replies(session);
-	slots_let_go(&session->seat);
+	slots_let_go(&session->guard);
 	forget_slot(session);
 	if (faulty)
 		return status;

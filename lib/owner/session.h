@@ -11,11 +11,10 @@ struct session {
 	struct channel *channel;
 	struct hazard hazard; /* Its origin's, with a grant. */
 
-	struct request_region region; /* Of the next request. */
-	struct slot *slot;	      /* That region's, while `seat` holds it. */
-	size_t reach[RIGHTS_MASK +
-		     1]; /* Likewise: how much of it a plain request may touch, by the rights that it needs. */
-	struct slot *_Atomic *seat; /* Only during a step. */
+	struct request_region region;  /* Of the next request. */
+	struct slot *slot;	       /* That region's, while `guard` holds it. */
+	size_t reach[RIGHTS_MASK + 1]; /* Likewise: how much a plain request may touch, by the rights needed. */
+	struct slot *_Atomic *guard;   /* A hazard pointer, taken only during a step. */
 
 	/* Request numbers: the next to run, and those before which the origin knows, and wants to know, of the end. */
 	uint64_t next, told, asked;

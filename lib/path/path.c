@@ -4,12 +4,12 @@
 /* Below these, a copy is cheaper than a system call of its own. */
 constexpr size_t SEND_DIRECT_MIN = 24 * KIB;
 constexpr size_t RECEIVE_DIRECT_MIN = 8 * KIB;
-constexpr size_t LENT_DIRECT_MIN = 8 * KIB; /* It shares its system call. */
+constexpr size_t STABLE_DIRECT_MIN = 8 * KIB; /* It shares its system call. */
 
-size_t channel_write(struct channel *channel, const char *bytes, size_t length, bool lent)
+size_t channel_write(struct channel *channel, const char *bytes, size_t length, bool stable)
 {
-	if (bytes && length >= (lent ? LENT_DIRECT_MIN : SEND_DIRECT_MIN) && channel->ops->send_direct)
-		return channel->ops->send_direct(channel, bytes, length, lent);
+	if (bytes && length >= (stable ? STABLE_DIRECT_MIN : SEND_DIRECT_MIN) && channel->ops->send_direct)
+		return channel->ops->send_direct(channel, bytes, length, stable);
 	length = MIN(length, piece_limit(channel->chunk, P2PRMA_PUT));
 	if (!channel_reserve(channel, length))
 		return 0;

@@ -96,7 +96,7 @@ struct channel {
 	struct source *source;
 	struct counters *counters;
 	size_t chunk;	   /* The most that may be reserved at once. */
-	unsigned borrowed; /* Lent payloads that it has yet to read. */
+	unsigned borrowed; /* Stable payloads that it has yet to read. */
 	bool more_input;   /* `receive` has more at hand than it has shown. */
 	bool past_caches;  /* Large payloads in the reserved room had better be written straight to memory. */
 	bool reached;	   /* While connecting: the host has answered, if not yet the owner. */
@@ -151,7 +151,7 @@ struct path_ops {
 	/* Gets `need` contiguous bytes, which were reserved together if more than one. 0, -EAGAIN or a fault. */
 	int (*receive)(struct channel *channel, size_t need);
 	/* Optional, for large payloads: bypass the buffers and return a count. Receive only when `in` is empty. */
-	size_t (*send_direct)(struct channel *channel, const char *bytes, size_t length, bool lent);
+	size_t (*send_direct)(struct channel *channel, const char *bytes, size_t length, bool stable);
 	ssize_t (*receive_direct)(struct channel *channel, char *bytes, size_t length);
 
 	/* Asks for an event at the source, or with 0 for none. Look for work once more afterwards. */
@@ -224,9 +224,9 @@ static always_inline_ void channel_pack(const struct channel *channel, char *to,
 
 /*
  * Both move some of a payload of any size, and return how much. With NULL they pad with zeros, or discard. Bytes that
- * are `lent` stay as they are until the next send or disconnect, and the channel may put off reading them.
+ * are `stable` stay as they are until the next send or disconnect, and the channel may put off reading them.
  */
-size_t channel_write(struct channel *channel, const char *bytes, size_t length, bool lent);
+size_t channel_write(struct channel *channel, const char *bytes, size_t length, bool stable);
 ssize_t channel_read(struct channel *channel, char *bytes, size_t length);
 
 /* The fault for a peer that broke the format. */

@@ -93,11 +93,11 @@ bool tcp_reserve(struct channel *channel, size_t need)
 }
 
 /* One large send is a fifth quicker than its parts would be, so a payload that may be borrowed waits for others. */
-size_t tcp_send_direct(struct channel *channel, const char *bytes, size_t length, bool lent)
+size_t tcp_send_direct(struct channel *channel, const char *bytes, size_t length, bool stable)
 {
 	struct tcp_channel *tcp = tcp_of(channel);
 	size_t gap_bytes = (size_t)(channel->out_end - tcp->out_buffer) - TCP_OUT_SIZE;
-	if (!lent || tcp->congested || length > BORROWED_MAX || channel->borrowed == GAPS_MAX ||
+	if (!stable || tcp->congested || length > BORROWED_MAX || channel->borrowed == GAPS_MAX ||
 	    gap_bytes + length > GAP_BYTES_MAX)
 		return transmit(tcp, bytes, MIN(length, CALL_MAX), 0);
 	tcp->gaps[channel->borrowed++] = (struct gap){channel->out, bytes, length};

@@ -31,7 +31,7 @@ struct tcp_channel {
 	unsigned armed;
 	unsigned looks; /* Since it was last armed. At UNWATCHED_AFTER, the socket leaves epoll. */
 	bool used, resident, silent;
-	int unacknowledged; /* Bytes, when last tended. The kernel sends no keepalive while there are any. */
+	int unacknowledged; /* Bytes, at the last check. The kernel sends no keepalive while there are any. */
 	struct gap gaps[GAPS_MAX];
 };
 
@@ -42,7 +42,7 @@ static inline struct tcp_channel *tcp_of(struct channel *channel)
 
 bool tcp_send(struct channel *channel);
 bool tcp_reserve(struct channel *channel, size_t need);
-size_t tcp_send_direct(struct channel *channel, const char *bytes, size_t length, bool lent);
+size_t tcp_send_direct(struct channel *channel, const char *bytes, size_t length, bool stable);
 int tcp_receive(struct channel *channel, size_t need);
 ssize_t tcp_receive_direct(struct channel *channel, char *bytes, size_t length);
 void tcp_arm(struct channel *channel, unsigned interest);
