@@ -19,9 +19,10 @@
  * - EHOSTUNREACH: owner not found
  * - ECONNRESET: owner or link lost; the outcome is unknown
  * - EOPNOTSUPP: not with this kind of memory
- * - EIO: a GPU failed to copy
+ * - EIO: a GPU failed to copy, or the NIC to deregister
  *
- * A timeout_ms of -1 waits for ever, and 0 only looks. Waits spin briefly, then sleep. EINTR never surfaces.
+ * A timeout_ms of -1 waits for ever, and 0 only looks. Waits spin briefly, then sleep. EINTR never surfaces. No call
+ * is a cancellation point.
  *
  * Every object may be used from any thread, except that a queue has one user at a time. In a forked child the
  * inherited objects are inert: calls on them give -EINVAL or do nothing. The child may open a context of its own.
@@ -78,7 +79,8 @@ enum {
  *
  * @param options NULL, or words like "paths=shm,verbs,tcp interface=ib0".
  * @param context Receives the context.
- * @return 0, -EINVAL for a bad option, or -ENODEV if none of the chosen paths is available.
+ * @return 0; -EINVAL for a bad option; -EADDRINUSE if no port that the options allow is free; or -ENODEV if none of the
+ * chosen paths is available.
  */
 int p2prma_context_open(const char *options, p2prma_context **context);
 
@@ -94,9 +96,10 @@ int p2prma_context_open(const char *options, p2prma_context **context);
 int p2prma_context_close(p2prma_context *context);
 
 /**
- * @brief Serves peers on this thread.
+ * @brief Serves peers, and advances this thread's own operations, on this thread.
  *
- * Never required, but quicker than waking the context's service thread. It does not wait.
+ * Never required, but quicker than waking the context's service thread. It does not wait, but in a tight loop with
+ * nothing to do it yields the CPU now and then.
  *
  * @param context The context.
  * @return 0.
@@ -105,6 +108,9 @@ int p2prma_progress(p2prma_context *context);
 
 /**
  * @brief Describes this thread's last failure.
+ *
+ * After a p2prma_queue_poll() that gave failed completions, that is the last of them.
+ *
  * @return A sentence with the cause and, where there is one, the remedy. The next failure overwrites it.
  */
 const char *p2prma_last_error(void);
@@ -153,9 +159,10 @@ int p2prma_context_counters(p2prma_context *context, p2prma_counter *counters, s
  *
  * P2PRMA_SHARE_PAGES lets peers on this host reach the buffer's whole pages by loads and stores, as if it were
  * allocated. The pages are moved into shared memory at the same address, and back at release. You promise that nothing
- * else has pinned them, and that no thread writes them during those two calls. The flag is ignored for memory that is
- * not private and anonymous, or that another region overlaps. Pages that a later region overlaps move back when that
- * one is released, under the same promise. A forked child gets private copies.
+ * else has pinned them, and that no thread writes them during those two calls. They keep their locking, NUMA policy and
+ * madvise settings. The flag is ignored for memory that is not private and anonymous, that has MADV_WIPEONFORK, or that
+ * another region overlaps. Pages that a later region overlaps move back when that one is released, under the same
+ * promise. A forked child gets private copies.
  *
  * @param context The context.
  * @param data The buffer, which must stay valid until the region is released.
@@ -172,7 +179,7 @@ int p2prma_region_register(p2prma_context *context, void *data, size_t length, u
  * @param length Its size in bytes. The memory is 64-byte aligned, and is freed at release.
  * @param flags P2PRMA_READ and P2PRMA_WRITE, in any mix.
  * @param region Receives the region.
- * @return 0 or a negative errno value.
+ * @return 0 or a negative errno value: -ENOMEM where malloc would refuse that much.
  */
 int p2prma_region_alloc(p2prma_context *context, size_t length, unsigned flags, p2prma_region **region);
 
@@ -237,6 +244,9 @@ int p2prma_region_advise(p2prma_region *region, size_t offset, size_t length, p2
 
 /**
  * @brief Gives a region's handle, to be sent to peers by any means.
+ *
+ * It carries the host's current addresses, so export again after they have changed.
+ *
  * @param region The region.
  * @param handle Receives the handle.
  * @return 0 or a negative errno value.
@@ -250,8 +260,9 @@ int p2prma_region_export(p2prma_region *region, p2prma_handle *handle);
  * mapped through it any more, so that may be freed.
  *
  * @param region The region, or NULL.
- * @return 0; -EBUSY if it has slices; or -ETIMEDOUT: it is revoked, but a stopped peer has been in mid-copy, or has had
- * device memory mapped, for seconds, so keep the memory and call again.
+ * @return 0, or -EBUSY if it has slices. After any other failure, keep the memory and call again. -ETIMEDOUT: it is
+ * revoked, but a stopped peer has been in mid-copy, or has had device memory mapped, for seconds. -EIO: the NIC refused
+ * to deregister it, so peers may still reach it. -ENOMEM: its shared pages could not be moved back.
  */
 int p2prma_region_release(p2prma_region *region);
 
@@ -364,12 +375,13 @@ int p2prma_remote_connect(p2prma_queue *queue, p2prma_remote *remote, int timeou
  * @brief Maps the very pages of an allocated region on this host.
  *
  * They are read-only without P2PRMA_WRITE. They keep their contents and are not reused until the remote is released,
- * even if the owner releases them or dies.
+ * even if the owner releases them or dies. After either, a remote that is not yet mapped can't be.
  *
  * @param remote The remote, whose handle must have P2PRMA_READ.
  * @param timeout_ms How long to wait for the first contact with the owner.
  * @param data Receives the address of the region's first byte.
- * @return 0, or -EOPNOTSUPP if the region is not allocated, or not by this user on this host.
+ * @return 0; -EOPNOTSUPP if the region is not allocated, or not by this user on this host; or -ESTALE, -ECONNRESET or
+ * -EHOSTUNREACH if the region or its owner has gone.
  */
 int p2prma_remote_map(p2prma_remote *remote, int timeout_ms, void **data);
 
@@ -399,9 +411,16 @@ int p2prma_queue_close(p2prma_queue *queue);
 /**
  * @brief Posts a write into a remote region.
  *
- * This and the other posting calls post and return; they wait only for room in the queue. A buffer is yours again
- * after the flush or its completion; a source, also once a signal that covers it was seen. Plain puts and gets are
- * unordered, and small ones may be held for batching until the next signal, fence, poll or flush.
+ * This and the other posting calls may copy the bytes themselves, but wait only for room in the queue. A buffer is
+ * yours again after the flush or its completion; a source, also once a signal that covers it was seen. Plain puts and
+ * gets are unordered. Any operation may be held for batching until the next poll, fence or flush, or else for a few
+ * milliseconds.
+ *
+ * The local buffer may be device or managed memory that lies in a region of the queue's context.
+ *
+ * Within one process, a put's or get's two ends may overlap, but it is no memmove. If they are the same bytes, nothing
+ * changes. Otherwise a destination byte is unspecified if the transfer also writes that byte's source. The others are
+ * right, and nothing outside the destination is written.
  *
  * @param queue The queue.
  * @param remote The remote.
@@ -532,7 +551,7 @@ typedef struct {
 	size_t offset;		     /**< In bytes. */
 	size_t count;		     /**< Of type, in each row. */
 	void *local;		     /**< Source, destination or operands. */
-	p2prma_region *local_region; /**< If given, local lies in it. Device and managed memory need it. */
+	p2prma_region *local_region; /**< If given, local lies in it. Optional, also for a GPU region's memory. */
 	const void *expected;	     /**< For P2PRMA_COMPARE_SWAP; laid out like local. */
 	void *previous;		     /**< Receives an atomic's old values, packed. */
 	size_t rows;		     /**< Of a 2-D tile; 0 means 1. */
@@ -548,7 +567,8 @@ typedef struct {
 /**
  * @brief Posts operations without ever waiting.
  *
- * Descriptors and notices are copied. Accepted operations proceed with no further call.
+ * Descriptors and notices are copied. A call copies about 1 MiB of data at most, so it may accept only a prefix even
+ * when there is room: submit the others again. What is left of an accepted operation proceeds with no further call.
  *
  * @param queue The queue.
  * @param ops The descriptors.
