@@ -159,9 +159,12 @@ static always_inline_ bool post_record(p2prma_queue *queue, struct link *link, c
 }
 
 /* Likewise, for any operation. Returns 0 or a fault. */
-static int post_transfer(p2prma_queue *queue, struct link *link, const struct operation *operation, bool waits)
+static int post_transfer(p2prma_queue *queue, struct link *link, const struct operation *operation,
+			 struct manner manner)
 {
-	int status = make_room(queue, link, operation, !waits);
+	int status = make_room(queue, link, operation, !manner.waits);
+	/* An array's operations must not each take a step through what earlier calls have left. */
+	size_t budget = manner.waits ? SIZE_MAX : manner.prompt || STAILQ_EMPTY(&link->backlog) ? STEP_BYTES : 0;
 	if (status || post_record(queue, link, operation) || (status = link_enqueue(link, operation)))
 		return status;
 	if ((link->appended - link->retired) % AWAIT_EVERY == 0)
@@ -169,7 +172,7 @@ static int post_transfer(p2prma_queue *queue, struct link *link, const struct op
 	queue->stores_buffered = queue->copied = true;
 	link_dial(link);
 	if (link->channel)
-		link_issue(link, waits ? SIZE_MAX : STEP_BYTES);
+		link_issue(link, budget);
 	else
 		link_step(link);
 	return 0;
@@ -207,7 +210,7 @@ static never_inline int post(p2prma_queue *queue, const p2prma_op *op, struct ma
 	status = link ? 0 : fail(ENOMEM, "out of memory");
 	while (link) {
 		link_lock(link);
-		status = post_transfer(queue, link, &operation, manner.waits);
+		status = post_transfer(queue, link, &operation, manner);
 		bool again = status == -EAGAIN && manner.waits;
 		if (!again)
 			surface(status);

@@ -119,3 +119,28 @@ Scenario(effort, a_submit_copies_about_a_mebibyte_and_the_rest_needs_no_call, BO
 			expect_bounded_call(rig, target, tile, 1);
 	}
 }
+
+Scenario(effort, an_array_behind_a_large_operation_copies_no_more, BOTH_MEMORIES)
+{
+	struct target *target = target_open(rig, LARGE, READ_WRITE);
+	constexpr size_t count = 16;
+	p2prma_op ops[count];
+
+	for (size_t i = 0; i < count; i++)
+		ops[i] = (p2prma_op){.action = P2PRMA_PUT, .remote = target->remote, .count = 1, .local = scratch(1)};
+	check_ok(outcome(rig->queue, p2prma_put(rig->queue, target->remote, 0, scratch(LARGE), LARGE)));
+	/* The service thread may finish the large one first, and then there was nothing to get wrong. */
+	for (int tries = 0, status = 0; status != -ETIMEDOUT; tries++) {
+		p2prma_op large = {
+			.action = P2PRMA_PUT, .remote = target->remote, .count = LARGE, .local = untouched_pages()};
+
+		check_le(tries, 100);
+		check_eq(p2prma_submit(rig->queue, &large, 1), 1);
+		size_t before = bytes_first_touched();
+		check_eq(p2prma_submit(rig->queue, ops, count), count);
+		check_le(bytes_first_touched() - before, 3 * MIB);
+		status = p2prma_flush(rig->queue, 0);
+		check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
+		munmap(large.local, LARGE);
+	}
+}
