@@ -2,7 +2,9 @@
 /* Options, descriptions, waits, and what a forked child inherits. */
 #include "harness.h"
 
+#include <glob.h>
 #include <netinet/in.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -102,6 +104,34 @@ Standalone(options, pasted_text_means_the_same)
 
 	for (size_t i = 0; i < COUNT_OF(spellings); i++)
 		check_contains(path_with(spellings[i], target), "tcp");
+}
+
+Standalone(options, service_cpus_places_the_service_thread_alone)
+{
+	p2prma_context *context;
+	cpu_set_t mine, before;
+	char options[32];
+	glob_t threads;
+	int cpu = sched_getcpu(), placed = 0;
+
+	check_ok(sched_getaffinity(0, sizeof(before), &before));
+	if (CPU_COUNT(&before) < 2)
+		skip("needs two CPUs");
+	snprintf(options, sizeof(options), "service_cpus=%d", cpu);
+	check_ok(p2prma_context_open(options, &context));
+	check_ok(glob("/proc/self/task/*", 0, nullptr, &threads));
+	for (size_t i = 0; i < threads.gl_pathc; i++) {
+		cpu_set_t its;
+
+		check_ok(sched_getaffinity((pid_t)strtol(basename(threads.gl_pathv[i]), nullptr, 10), sizeof(its),
+					   &its));
+		placed += CPU_COUNT(&its) == 1 && CPU_ISSET(cpu, &its);
+	}
+	globfree(&threads);
+	check_eq(placed, 1);
+	check_ok(sched_getaffinity(0, sizeof(mine), &mine));
+	check(CPU_EQUAL(&mine, &before));
+	check_ok(p2prma_context_close(context));
 }
 
 Standalone(options, the_port_is_the_one_asked_for)
