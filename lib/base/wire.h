@@ -28,7 +28,8 @@ static inline bool hello_matches(const struct hello *hello, const struct identit
 /* Beside the public actions. These are a bare header, and are not numbered. */
 enum : uint8_t {
 	ACTION_SYNC = 0x80, /* Asks for a REPLY_DONE. */
-	ACTION_REPORTED /* The origin's user knows of the failures among `offset` requests and `width` lost moves. */
+	ACTION_REPORTED /* The origin's user knows of the failures before request `offset`, and of `width` lost moves.
+			 */
 };
 
 /* The first three add a part to the record, in this order. */

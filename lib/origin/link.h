@@ -152,7 +152,8 @@ static inline struct pending *pending_at(const struct link *link, uint64_t numbe
 
 static inline bool link_has_reached(const struct link *link, struct mark mark)
 {
-	return link->acknowledged >= mark.requests && (likely(!mark.moves) || link->channel->moves_done >= mark.moves);
+	return link->acknowledged >= mark.requests &&
+	       (likely(!mark.moves) || !link->channel || link->channel->moves_done >= mark.moves);
 }
 
 /* The end of all that has been issued. The owner's word on a request also covers the moved puts before it. */

@@ -20,7 +20,7 @@ struct owner {
 	struct slots slots;
 	int maps; /* For pages_are_writable. */
 
-	/* May be held for long, so serving only ever tries it. It comes before the other two, and fork waits for it. */
+	/* May be held for long, so the loop waits for it only briefly. It comes before `lock` and the origin's. */
 	pthread_mutex_t regions_lock;
 	struct arena arena;
 	struct shares shares;
