@@ -89,7 +89,8 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsi
 	};
 	/* Few flags are likelier to fit together, and none at all take the executor's shortest way. */
 	if (draw(&seed, 4)) {
-		request.flags = (uint8_t)((draw(&seed, 256) & draw(&seed, 256)) | REQUEST_REGION);
+		request.flags = (uint8_t)draw(&seed, 256);
+		request.flags = (uint8_t)((request.flags & draw(&seed, 256)) | REQUEST_REGION);
 		request.type_and_notice = (uint16_t)draw(&seed, P2PRMA_F64 + 1);
 		if (!draw(&seed, 4))
 			request.type_and_notice |= (draw(&seed, 2) ? 1 : P2PRMA_NOTICE_MAX + draw(&seed, 2)) << 3;
