@@ -181,7 +181,7 @@ struct failure {
 	char text[ERROR_TEXT_SIZE];
 };
 
-/* Keeps the first failure, and its sentence. */
+/* Keeps the first failure, and its message. */
 static void keep_first(struct failure *first, int status)
 {
 	if (!status || first->status)

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* Sentences about failures, and the log. */
+/* Messages about failures, and the log. */
 #pragma once
 
 #include "base/common.h"

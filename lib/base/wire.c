@@ -7,7 +7,7 @@ int refusal_fault(enum refusal refusal)
 {
 	static const struct {
 		int code;
-		const char *sentence;
+		const char *message;
 	} meanings[REFUSAL_COUNT] = {
 		[REFUSED_STALE] = {ESTALE, "the region was released by its owner; a new region needs a new handle"},
 		[REFUSED_RANGE] = {ERANGE, "the range is outside the owner's region, whatever the handle says"},
@@ -19,5 +19,5 @@ int refusal_fault(enum refusal refusal)
 		[REFUSED_MEMORY] = {ENOMEM, "the owner is out of memory"},
 		[REFUSED_GPU] = {EIO, "the owner's GPU failed to copy; the owner's log says why"},
 	};
-	return fault(meanings[refusal].code, "%s", meanings[refusal].sentence);
+	return fault(meanings[refusal].code, "%s", meanings[refusal].message);
 }

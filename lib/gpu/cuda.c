@@ -19,7 +19,7 @@
 	each(cuThreadExchangeStreamCaptureMode)
 /* clang-format on */
 
-static_assert(sizeof(CUipcMemHandle) == sizeof((struct gpu_ticket){}.handle), "a ticket holds one");
+static_assert(sizeof(CUipcMemHandle) == sizeof((struct gpu_ipc){}.handle), "it must fit");
 static_assert(CU_DEVICE_CPU == P2PRMA_HOST, "the driver's answers are used as devices");
 
 static struct {
@@ -183,33 +183,33 @@ static void gather(struct gpu *gpu, char *address, size_t length)
 		in_context(gpu, "prefetch", enqueue_prefetch(cuda_of(gpu), (uintptr_t)address, length));
 }
 
-static int ticket_issue(struct gpu *gpu, char *address, struct gpu_ticket *ticket)
+static int ipc_export(struct gpu *gpu, char *address, struct gpu_ipc *ipc)
 {
 	CUdeviceptr base = 0;
 	int status = in_context(gpu, "share it",
 				cuda.cuMemGetAddressRange(&base, nullptr, (uintptr_t)address)
-					?: cuda.cuIpcGetMemHandle((CUipcMemHandle *)ticket->handle, base));
-	ticket->process = this_process;
-	ticket->base = (char *)(uintptr_t)base;
+					?: cuda.cuIpcGetMemHandle((CUipcMemHandle *)ipc->handle, base));
+	ipc->process = this_process;
+	ipc->base = (char *)(uintptr_t)base;
 	return status;
 }
 
 /* A process can't open its own handles, and has no need to. */
-static int ticket_map(struct gpu *gpu, const struct gpu_ticket *ticket, char **base)
+static int ipc_map(struct gpu *gpu, const struct gpu_ipc *ipc, char **base)
 {
-	CUdeviceptr mapped = (uintptr_t)ticket->base;
-	int status = ticket->process == this_process
+	CUdeviceptr mapped = (uintptr_t)ipc->base;
+	int status = ipc->process == this_process
 			     ? 0
 			     : in_context(gpu, "map the owner's device memory",
-					  cuda.cuIpcOpenMemHandle(&mapped, *(const CUipcMemHandle *)ticket->handle,
+					  cuda.cuIpcOpenMemHandle(&mapped, *(const CUipcMemHandle *)ipc->handle,
 								  CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
 	*base = status ? nullptr : (char *)(uintptr_t)mapped;
 	return status;
 }
 
-static void ticket_unmap(struct gpu *gpu, const struct gpu_ticket *ticket, char *base)
+static void ipc_unmap(struct gpu *gpu, const struct gpu_ipc *ipc, char *base)
 {
-	if (ticket->process != this_process)
+	if (ipc->process != this_process)
 		in_context(gpu, "unmap the owner's device memory", cuda.cuIpcCloseMemHandle((uintptr_t)base));
 }
 
@@ -228,7 +228,7 @@ static void close_gpu(struct gpu *gpu)
 static int open_gpu(CUcontext context, int ordinal, bool managed, struct gpu **opened)
 {
 	static const struct gpu_driver driver = {start_copy, wait_for_copies, buffer_open, buffer_close, advise,
-						 gather,     ticket_issue,    ticket_map,  ticket_unmap, close_gpu};
+						 gather,     ipc_export,      ipc_map,	   ipc_unmap,	 close_gpu};
 	struct cuda_gpu *own = malloc(sizeof(*own));
 	if (!own)
 		return fault(ENOMEM, "out of memory");

@@ -11,7 +11,7 @@ struct gpu_buffer {
 };
 
 /* Lets another process on this host map the allocation that a region lies in. */
-struct gpu_ticket {
+struct gpu_ipc {
 	uint64_t key, slot; /* Of the region that was registered, of which others may be slices. */
 	uint64_t process;
 	char *base; /* Of the allocation, in that process. */
@@ -44,9 +44,9 @@ struct gpu_driver {
 	void (*gather)(struct gpu *gpu, char *address, size_t length);
 
 	/* Fills in all but the key and the slot. */
-	int (*ticket_issue)(struct gpu *gpu, char *address, struct gpu_ticket *ticket);
-	int (*ticket_map)(struct gpu *gpu, const struct gpu_ticket *ticket, char **base);
-	void (*ticket_unmap)(struct gpu *gpu, const struct gpu_ticket *ticket, char *base);
+	int (*ipc_export)(struct gpu *gpu, char *address, struct gpu_ipc *ipc);
+	int (*ipc_map)(struct gpu *gpu, const struct gpu_ipc *ipc, char **base);
+	void (*ipc_unmap)(struct gpu *gpu, const struct gpu_ipc *ipc, char *base);
 
 	void (*close)(struct gpu *gpu);
 };

@@ -34,7 +34,7 @@ struct slot {
 	/* The last run of prefetched host memory. Peers that map it fill their page tables in one go. */
 	_Atomic uintptr_t warm_start, warm_end;
 	struct gpu *gpu; /* For device and managed memory. */
-	uint64_t ticket; /* Where its struct gpu_ticket is in the store, or 0. */
+	uint64_t ipc;	 /* Where its struct gpu_ipc is in the store, or 0. */
 	/* A hazard's: 0 if its peer maps no device memory; else one more than the recalls that it has answered. */
 	_Atomic uint64_t recalls_seen;
 	_Atomic uint64_t views; /* Like `users`. See view.h. */

@@ -123,13 +123,13 @@ static void map_shared_pages(p2prma_remote *remote, struct segment segment)
 }
 
 /* The caller checks the key afterwards. */
-static struct gpu_ticket *read_ticket(const struct peer *peer, uint64_t offset)
+static struct gpu_ipc *read_ipc(const struct peer *peer, uint64_t offset)
 {
 	defer_cancellation();
-	struct gpu_ticket *ticket = malloc(sizeof(*ticket));
-	if (!ticket || pread(peer->store_fd, ticket, sizeof(*ticket), (off_t)offset) == sizeof(*ticket))
-		return ticket;
-	free(ticket);
+	struct gpu_ipc *ipc = malloc(sizeof(*ipc));
+	if (!ipc || pread(peer->store_fd, ipc, sizeof(*ipc), (off_t)offset) == sizeof(*ipc))
+		return ipc;
+	free(ipc);
 	return nullptr;
 }
 
@@ -141,19 +141,19 @@ static bool attach(p2prma_remote *remote)
 		return false;
 	struct segment segment = slot->segment;
 	remote->owner_address = slot->address;
-	struct gpu_ticket *ticket = slot->ticket ? read_ticket(remote->peer, slot->ticket) : nullptr;
+	struct gpu_ipc *ipc = slot->ipc ? read_ipc(remote->peer, slot->ipc) : nullptr;
 	bool truthful = remote->length <= slot->length && !(remote->flags & RIGHTS_MASK & ~slot->flags) &&
 			!(remote->flags & HANDLE_GPU) == !slot->gpu &&
 			!(((uintptr_t)slot->address ^ remote->target.address) % sizeof(uint64_t));
 	/* Pairs with slot_revoke and slot_publish: with the same key still there, the fields above were its own. */
 	atomic_thread_fence(memory_order_acquire);
 	if (!truthful || atomic_load(&slot->key) != remote->target.key) {
-		free(ticket);
+		free(ipc);
 		return false;
 	}
 	remote->slot = slot;
-	remote->ticket = ticket;
-	remote->ticket_slot = ticket ? peer_slot(remote->peer, (uint32_t)ticket->slot) : nullptr;
+	remote->ipc = ipc;
+	remote->ipc_slot = ipc ? peer_slot(remote->peer, (uint32_t)ipc->slot) : nullptr;
 	remote->life = store_life_word(remote->peer->header);
 	map_shared_pages(remote, segment);
 	return true;
@@ -190,9 +190,9 @@ void remote_detach(p2prma_remote *remote)
 		slot_leave(remote->slot, remote->target.key);
 	if (remote->window)
 		window_release(remote->window);
-	free(remote->ticket);
+	free(remote->ipc);
 	remote->window = nullptr;
-	remote->ticket = nullptr;
+	remote->ipc = nullptr;
 	store_relaxed(&remote->attachment, NEVER_ATTACHED);
 }
 

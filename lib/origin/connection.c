@@ -14,7 +14,7 @@
 /* A burst that is held for longer than this, and than its posts should take, has been held in vain. */
 constexpr uint64_t HOLD_TIME = 50 * MICROSECOND;
 constexpr uint64_t POST_TIME = 250;
-constexpr unsigned WARINESS_MAX = 4096;
+constexpr unsigned BACKOFF_MAX = 4096;
 
 static bool has_unsent(const struct link *link)
 {
@@ -118,7 +118,7 @@ static bool go_on_dialing(struct link *link)
 	link->path = channel->ops->id;
 	channel->move_failed = link_move_failed;
 	link->hazard = peer_accept_grant(link->peer, &channel->grant);
-	link->unserved =
+	link->rerouted_flags =
 		HANDLE_GPU | (link->hazard ? HANDLE_SHARED : 0) | (link->path == PATH_VERBS ? HANDLE_PINNED : 0);
 	link->posts_sent = link->burst_start = link_posts(link);
 	count_event(&link->counters, CONNECTIONS_MADE, 1);
@@ -148,10 +148,10 @@ void link_begin_post(struct link *link)
 	link->lone_flush = false;
 }
 
-static void grow_wary(struct link *link)
+static void back_off(struct link *link)
 {
-	link->wary_posts = link->wariness;
-	link->wariness = MIN(4 * link->wariness + 1, WARINESS_MAX);
+	link->unheld_posts = link->backoff;
+	link->backoff = MIN(4 * link->backoff + 1, BACKOFF_MAX);
 	link->held_since = 0;
 }
 
@@ -163,9 +163,9 @@ static bool is_held_too_long(const struct link *link)
 void link_end_burst(struct link *link)
 {
 	if (link->held_since && is_held_too_long(link))
-		grow_wary(link);
-	else if (link->held_since && link->wariness)
-		link->wariness--;
+		back_off(link);
+	else if (link->held_since && link->backoff)
+		link->backoff--;
 	link->held_since = 0;
 	link_send(link);
 }
@@ -177,10 +177,10 @@ void link_send_or_hold(struct link *link, bool prompt)
 		return;
 	prompt |= link->flush_likely;
 	link->flush_likely = false;
-	bool wary = link->wary_posts;
-	link->wary_posts -= wary;
+	bool backing_off = link->unheld_posts;
+	link->unheld_posts -= backing_off;
 	/* An event loop is about to sleep. */
-	link->holds = !link->eager_sends && !wary && !ready_fd_is_open(&link->table->ready);
+	link->holds = !link->eager_sends && !backing_off && !ready_fd_is_open(&link->table->ready);
 	if ((prompt && !link->holds) || is_pushing(link) || (link->held_since && is_held_too_long(link))) {
 		link->eager_sends -= link->eager_sends > 0;
 		link->held_since = 0;
@@ -189,8 +189,8 @@ void link_send_or_hold(struct link *link, bool prompt)
 	bool bursts = link->long_bursts || link_posts(link) - link->burst_start > 1;
 	if (!link->held_since && link->holds && (prompt || bursts))
 		link->held_since = clock_now();
-	if (!bursts || wary || link->failures != link->failures_reported || link->report_due || link_is_idle(link) ||
-	    !link->peer->origin->has_barriers)
+	if (!bursts || backing_off || link->failures != link->failures_reported || link->report_due ||
+	    link_is_idle(link) || !link->peer->origin->has_barriers)
 		return;
 	/* The writer can add only what is like this post, and can't wait for a fence. */
 	if (link->requests != link->last_write.requests || channel_room(link->channel) ||
@@ -259,7 +259,7 @@ static void review(struct link *link)
 		event_count_wake(&link->table->event);
 	}
 	if (ready_fd_is_open(&link->table->ready))
-		ready_fd_set(&link->table->ready, &link->is_news, news || has_completion(link));
+		ready_fd_set(&link->table->ready, &link->makes_fd_ready, news || has_completion(link));
 }
 
 void link_unlock(struct link *link)
@@ -288,7 +288,7 @@ static bool take_over(struct link *link, bool overdue)
 	store_relaxed(&link->writer, nullptr);
 	if (writer && writer != this_thread()) {
 		await_user(link, WRITING);
-		grow_wary(link);
+		back_off(link);
 	}
 	return true;
 }
@@ -328,11 +328,11 @@ static bool arm(void *object)
 static void link_free(struct link *link)
 {
 	counters_merge(&link->peer->origin->closed_links, &link->counters);
-	ready_fd_set(&link->table->ready, &link->is_news, false);
+	ready_fd_set(&link->table->ready, &link->makes_fd_ready, false);
 	loop_remove(link_loop(link), link->source);
 	link->peer->links--;
 	peer_drop_if_unused(link->peer);
-	free(link->failure.sentence);
+	free(link->failure.message);
 	free(link->pending);
 	free(link);
 }

@@ -8,8 +8,8 @@ void failure_set(const struct link *link, struct pending *failure, int status)
 	if (failure->status)
 		return;
 	failure->status = status;
-	if (asprintf(&failure->sentence, PEER_NAME ": %s", peer_name(link->peer), last_cause()) < 0)
-		failure->sentence = nullptr;
+	if (asprintf(&failure->message, PEER_NAME ": %s", peer_name(link->peer), last_cause()) < 0)
+		failure->message = nullptr;
 }
 
 void link_note_reported(struct link *link)

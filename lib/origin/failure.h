@@ -4,7 +4,7 @@
 
 #include "origin/link.h"
 
-/* Gives a failure its status and its sentence, unless it has one. */
+/* Gives a failure its status and its message, unless it has one. */
 void failure_set(const struct link *link, struct pending *failure, int status);
 
 /* `pending` is nullptr for an operation that has no entry. */

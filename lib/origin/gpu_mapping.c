@@ -8,8 +8,8 @@
 struct gpu_mapping {
 	struct gpu_mapping *next;
 	struct gpu *gpu;
-	struct gpu_ticket ticket;
-	struct slot *slot; /* The one that the ticket names. */
+	struct gpu_ipc ipc;
+	struct slot *slot; /* The one that the IPC handle names. */
 	char *base;	   /* nullptr if it can't be mapped. */
 };
 
@@ -26,11 +26,11 @@ static struct gpu_mapping *map(struct link *link, const p2prma_remote *remote, s
 	struct gpu_mapping *mapping = malloc(sizeof(*mapping));
 	if (!mapping)
 		return nullptr;
-	*mapping = (struct gpu_mapping){link->gpu_mappings, gpu, *remote->ticket, remote->ticket_slot, nullptr};
+	*mapping = (struct gpu_mapping){link->gpu_mappings, gpu, *remote->ipc, remote->ipc_slot, nullptr};
 	if (!link->gpu_mappings)
 		tell_recalls_seen(link, atomic_load(&link->peer->header->recalls) + 1);
 	atomic_fetch_or(&mapping->slot->flags, SLOT_GPU_MAPPED);
-	if (gpu->driver->ticket_map(gpu, &mapping->ticket, &mapping->base))
+	if (gpu->driver->ipc_map(gpu, &mapping->ipc, &mapping->base))
 		host_log(link->peer->origin->host, LOG_INFO, PEER_NAME ": %s, so it goes through host memory",
 			 peer_name(link->peer), last_cause());
 	return link->gpu_mappings = mapping;
@@ -39,13 +39,13 @@ static struct gpu_mapping *map(struct link *link, const p2prma_remote *remote, s
 char *link_map_gpu_memory(struct link *link, const p2prma_remote *remote, struct gpu *gpu)
 {
 	struct gpu_mapping *mapping = link->gpu_mappings;
-	while (mapping && (mapping->ticket.key != remote->ticket->key || mapping->gpu != gpu))
+	while (mapping && (mapping->ipc.key != remote->ipc->key || mapping->gpu != gpu))
 		mapping = mapping->next;
 	if (!mapping && !direct_enter(link->hazard, remote)) {
 		mapping = map(link, remote, gpu);
 		direct_leave(link->hazard, remote);
 	}
-	return mapping && mapping->base ? mapping->base + (remote->owner_address - mapping->ticket.base) : nullptr;
+	return mapping && mapping->base ? mapping->base + (remote->owner_address - mapping->ipc.base) : nullptr;
 }
 
 void link_unmap_gpu_memory(struct link *link, bool all)
@@ -54,12 +54,12 @@ void link_unmap_gpu_memory(struct link *link, bool all)
 	if (!all && recalls < link->recalls_seen)
 		return;
 	for (struct gpu_mapping **place = &link->gpu_mappings, *mapping; (mapping = *place);) {
-		if (!all && atomic_load(&mapping->slot->key) == mapping->ticket.key) {
+		if (!all && atomic_load(&mapping->slot->key) == mapping->ipc.key) {
 			place = &mapping->next;
 			continue;
 		}
 		if (mapping->base)
-			mapping->gpu->driver->ticket_unmap(mapping->gpu, &mapping->ticket, mapping->base);
+			mapping->gpu->driver->ipc_unmap(mapping->gpu, &mapping->ipc, mapping->base);
 		*place = mapping->next;
 		free(mapping);
 	}

@@ -166,7 +166,7 @@ static size_t copy_piece(struct link *link, struct transfer *transfer, size_t bu
 	struct operation *operation = &transfer->operation;
 	p2prma_remote *remote = operation->remote;
 	char *base = transfer->route != ROUTE_MAPPED ? nullptr
-		     : unlikely(remote->ticket)	     ? link_map_gpu_memory(link, remote, operation->tile.gpu)
+		     : unlikely(remote->ipc)	     ? link_map_gpu_memory(link, remote, operation->tile.gpu)
 						     : remote->mapped_base;
 	size_t skipped, limit = operation->tile.gpu ? 16 * STEP_BYTES : align_up(MIN(budget, STEP_BYTES), CACHE_LINE);
 	struct tile piece = tile_piece(&operation->tile, transfer->issued, limit, &skipped);

@@ -32,7 +32,7 @@ struct pending {
 	char *destination;	   /* ...and its reply's bytes go here. */
 	uint32_t length;
 	int status;
-	char *sentence; /* On its failure; may be missing. */
+	char *message; /* On its failure; may be missing. */
 };
 
 /* An operation that is more than one record, or has to wait. */
@@ -70,7 +70,7 @@ struct link {
 	_Atomic uint64_t *hazard; /* With a grant. */
 	void *_Atomic writer;
 	bool holds;		 /* The writer may hold back even what should go promptly. */
-	unsigned unserved;	 /* The handle flags of remotes whose operations may need another route. */
+	unsigned rerouted_flags; /* The handle flags of remotes whose operations may need another route. */
 	struct channel *channel; /* nullptr unless connected. */
 	enum path_id path;
 
@@ -95,7 +95,7 @@ struct link {
 
 	/* When to send: see link_send_or_hold. */
 	uint64_t syncs, posts_sent, burst_start, held_since;
-	unsigned burst_poll, eager_sends, wary_posts, wariness, kernel_copies;
+	unsigned burst_poll, eager_sends, unheld_posts, backoff, kernel_copies;
 	bool long_bursts, blocked;
 	bool lone_flush;   /* This burst was one request and a flush... */
 	bool flush_likely; /* ...or the last was, and this is its first post. That then goes at once, and asks for an
@@ -111,7 +111,7 @@ struct link {
 	struct link_table *table;
 	void *thread; /* Whose polls should step it. */
 	atomic_bool needs_user;
-	bool is_news;		       /* It is a reason for the queue's descriptor. */
+	bool makes_fd_ready;	       /* It is a reason for the queue's descriptor. */
 	bool in_use;		       /* The user has yet to see the end of its last operation. */
 	bool wants_room, wants_credit; /* Submit has refused an operation, or a notice. */
 	bool dialing, dial_awaited;    /* By p2prma_remote_connect. */

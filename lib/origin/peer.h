@@ -60,8 +60,8 @@ struct p2prma_remote {
 	const _Atomic uint32_t *life;
 	char *owner_address;
 	struct window *window;
-	struct gpu_ticket *ticket; /* For device memory that may be mapped. */
-	struct slot *ticket_slot;
+	struct gpu_ipc *ipc; /* For device memory that may be mapped. */
+	struct slot *ipc_slot;
 	_Atomic enum attachment attachment;
 
 	bool joined;
@@ -89,7 +89,7 @@ static inline bool announces(const struct operation *operation)
 	return operation->signals || operation->notice_length;
 }
 
-/* Names the peer in a sentence. */
+/* Names the peer in a message. */
 #define PEER_NAME "owner %02x%02x%02x%02x"
 #define peer_name(peer)                                                                                                \
 	(peer)->contact.identity.uuid[0], (peer)->contact.identity.uuid[1], (peer)->contact.identity.uuid[2],          \

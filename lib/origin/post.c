@@ -23,7 +23,7 @@ constexpr bool ATOMICS_ARE_FENCES = false;
 #endif
 
 /* How a call posts. */
-struct manner {
+struct post_mode {
 	bool signals; /* Even if it adds 0. */
 	bool prompt;  /* The operation must go with no further call. */
 	bool waits;   /* For room. Such a call also copies any amount. */
@@ -66,7 +66,7 @@ static always_inline_ bool continue_burst(struct link *link, const struct operat
 		emit_small_write(link, operation);
 		return true;
 	}
-	if (unlikely(operation->remote->flags & link->unserved))
+	if (unlikely(operation->remote->flags & link->rerouted_flags))
 		return false;
 	if (leaf)
 		return likely(link->key == target->key) && likely(link->slot == target->slot) &&
@@ -160,11 +160,11 @@ static always_inline_ bool post_record(p2prma_queue *queue, struct link *link, c
 
 /* Likewise, for any operation. Returns 0 or a fault. */
 static int post_transfer(p2prma_queue *queue, struct link *link, const struct operation *operation,
-			 struct manner manner)
+			 struct post_mode mode)
 {
-	int status = make_room(queue, link, operation, !manner.waits);
+	int status = make_room(queue, link, operation, !mode.waits);
 	/* An array's operations must not each take a step through what earlier calls have left. */
-	size_t budget = manner.waits ? SIZE_MAX : manner.prompt || STAILQ_EMPTY(&link->backlog) ? STEP_BYTES : 0;
+	size_t budget = mode.waits ? SIZE_MAX : mode.prompt || STAILQ_EMPTY(&link->backlog) ? STEP_BYTES : 0;
 	if (status || post_record(queue, link, operation) || (status = link_enqueue(link, operation)))
 		return status;
 	if ((link->appended - link->retired) % AWAIT_EVERY == 0)
@@ -192,30 +192,29 @@ static bool has_room(p2prma_queue *, void *argument)
 	return link_has_room(link); /* Only this thread changes that. */
 }
 
-static always_inline_ bool is_prompt(const struct operation *operation, struct manner manner)
+static always_inline_ bool is_prompt(const struct operation *operation, struct post_mode mode)
 {
-	return manner.prompt ||
-	       (manner.waits && (operation->signals || tile_bytes(&operation->tile) > P2PRMA_COPY_MAX));
+	return mode.prompt || (mode.waits && (operation->signals || tile_bytes(&operation->tile) > P2PRMA_COPY_MAX));
 }
 
 /* The whole pipeline. It alone explains a failure. */
-static never_inline int post(p2prma_queue *queue, const p2prma_op *op, struct manner manner)
+static never_inline int post(p2prma_queue *queue, const p2prma_op *op, struct post_mode mode)
 {
 	struct operation operation;
 	int status = (queue ? host_check(queue->origin->host) : fail(EINVAL, "the queue is NULL"))
-			     ?: check(queue->owner, op, manner.signals, &operation, true);
-	if (status || post_unlocked(queue, &operation, is_prompt(&operation, manner), false))
+			     ?: check(queue->owner, op, mode.signals, &operation, true);
+	if (status || post_unlocked(queue, &operation, is_prompt(&operation, mode), false))
 		return status;
 	struct link *link = link_find(&queue->table, op->remote);
 	status = link ? 0 : fail(ENOMEM, "out of memory");
 	while (link) {
 		link_lock(link);
-		status = post_transfer(queue, link, &operation, manner);
-		bool again = status == -EAGAIN && manner.waits;
+		status = post_transfer(queue, link, &operation, mode);
+		bool again = status == -EAGAIN && mode.waits;
 		if (!again)
 			surface(status);
 		queue->cookies += !status && operation.cookie;
-		end_post(queue, link, !status, is_prompt(&operation, manner));
+		end_post(queue, link, !status, is_prompt(&operation, mode));
 		if (likely(!again))
 			break;
 		queue_wait(queue, has_room, link, -1);
@@ -227,12 +226,12 @@ static never_inline int post(p2prma_queue *queue, const p2prma_op *op, struct ma
 }
 
 /* Its start: all but transfers or, for a `leaf`, all that makes no call. False: go on to post. */
-static always_inline_ bool try_post(p2prma_queue *queue, const p2prma_op *op, struct manner manner, bool leaf)
+static always_inline_ bool try_post(p2prma_queue *queue, const p2prma_op *op, struct post_mode mode, bool leaf)
 {
 	struct operation operation;
-	if (unlikely(!queue) || unlikely(check(queue->owner, op, manner.signals, &operation, false)))
+	if (unlikely(!queue) || unlikely(check(queue->owner, op, mode.signals, &operation, false)))
 		return false;
-	bool prompt = is_prompt(&operation, manner);
+	bool prompt = is_prompt(&operation, mode);
 	if (likely(post_unlocked(queue, &operation, prompt, leaf)))
 		return true;
 	if (leaf || tile_bytes(&operation.tile) > RECORD_DATA_MAX)
@@ -256,8 +255,8 @@ static always_inline_ bool try_post(p2prma_queue *queue, const p2prma_op *op, st
 	return posted;
 }
 
-constexpr struct manner PLAIN = {.waits = true};
-constexpr struct manner SIGNALLING = {.signals = true, .waits = true};
+constexpr struct post_mode PLAIN = {.waits = true};
+constexpr struct post_mode SIGNALLING = {.signals = true, .waits = true};
 
 static always_inline_ p2prma_op contiguous(unsigned action, p2prma_remote *remote, size_t offset, const void *local,
 					   size_t length, uint64_t add)
@@ -365,7 +364,7 @@ static always_inline_ bool try_submit_as(p2prma_queue *queue, unsigned action, c
 		op.notice = given->notice;
 		op.notice_length = given->notice_length;
 	}
-	return try_post(queue, &op, (struct manner){.prompt = prompt}, extras != ALL_EXTRAS);
+	return try_post(queue, &op, (struct post_mode){.prompt = prompt}, extras != ALL_EXTRAS);
 }
 
 static always_inline_ bool try_submit(p2prma_queue *queue, const p2prma_op *op, enum extras extras, bool prompt)
@@ -386,7 +385,7 @@ static always_inline_ uint64_t rare_fields(const p2prma_op *op)
 static never_inline int submit_one(p2prma_queue *queue, const p2prma_op *op, bool prompt)
 {
 	bool posted = !rare_fields(op) && try_submit(queue, op, ALL_EXTRAS, prompt);
-	return posted ? 1 : post(queue, op, (struct manner){.prompt = prompt}) ?: 1;
+	return posted ? 1 : post(queue, op, (struct post_mode){.prompt = prompt}) ?: 1;
 }
 
 /* Each link is sent to once, however its operations are interleaved. */

@@ -51,7 +51,7 @@ static int connect_link(p2prma_queue *queue, struct link *link, int timeout_ms, 
 	if (link->dialing)
 		status = fail(ETIMEDOUT, PEER_NAME " has not answered in %d ms", peer_name(link->peer), timeout_ms);
 	else if (!link->channel)
-		status = explain_failure(link->dial_failure.status, link->dial_failure.sentence);
+		status = explain_failure(link->dial_failure.status, link->dial_failure.message);
 	else if (path)
 		*path = path_names[link->path];
 	link->dial_awaited = false;
@@ -121,8 +121,8 @@ int p2prma_queue_close(p2prma_queue *queue)
 	LIST_REMOVE(queue, in_origin);
 	pthread_mutex_unlock(&origin->lock);
 	while (queue->completion_count--)
-		free(queue->completions[queue->first_completion++ % P2PRMA_QUEUE_DEPTH].sentence);
-	free(queue->unreported.sentence);
+		free(queue->completions[queue->first_completion++ % P2PRMA_QUEUE_DEPTH].message);
+	free(queue->unreported.message);
 	descriptor_close(queue->table.ready.fd);
 	free(queue->table.links);
 	mapping_holds_pointers(queue, sizeof(*queue), false);

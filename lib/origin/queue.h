@@ -7,7 +7,7 @@
 struct completion {
 	void *cookie;
 	int status;
-	char *sentence;
+	char *message;
 };
 
 struct p2prma_queue {
@@ -16,8 +16,8 @@ struct p2prma_queue {
 	bool stores_buffered; /* A mapped store may not be visible yet. */
 	bool copied;	      /* Likewise for the kernel's copies, whose burst a flush must end too. */
 	bool wants_room, has_room_news;
-	bool refused; /* Since its last news, p2prma_submit has given -EAGAIN. */
-	bool is_news; /* It is a reason for its own descriptor. */
+	bool refused;	     /* Since its last news, p2prma_submit has given -EAGAIN. */
+	bool makes_fd_ready; /* It is a reason for its own descriptor. */
 	unsigned links_in_use;
 	unsigned cookies; /* Accepted, and not yet polled. */
 	unsigned first_completion, completion_count;
@@ -39,7 +39,7 @@ static inline void queue_complete(p2prma_queue *queue, struct completion complet
 /* Ends each call that may have changed what the queue's descriptor should say. */
 static inline void queue_announce(p2prma_queue *queue)
 {
-	ready_fd_set(&queue->table.ready, &queue->is_news,
+	ready_fd_set(&queue->table.ready, &queue->makes_fd_ready,
 		     queue->completion_count || queue->unreported.status || queue->has_room_news);
 }
 

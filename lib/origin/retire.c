@@ -10,9 +10,9 @@
 static void take_failure(p2prma_queue *queue, struct link *link)
 {
 	if (queue->unreported.status)
-		free(link->failure.sentence);
+		free(link->failure.message);
 	else
-		queue->unreported = (struct completion){nullptr, link->failure.status, link->failure.sentence};
+		queue->unreported = (struct completion){nullptr, link->failure.status, link->failure.message};
 	link->failure = (struct pending){};
 	if (!link->has_failed)
 		SLIST_INSERT_HEAD(&queue->failed, link, in_failed);
@@ -25,7 +25,7 @@ static always_inline_ bool retire(p2prma_queue *queue, const struct link *link, 
 	if (!link_has_reached(link, pending->end))
 		return false;
 	if (pending->cookie)
-		queue_complete(queue, (struct completion){pending->cookie, pending->status, pending->sentence});
+		queue_complete(queue, (struct completion){pending->cookie, pending->status, pending->message});
 	if (pending->transfer)
 		free(pending->transfer);
 	return true;
@@ -111,10 +111,10 @@ bool queue_wait(p2prma_queue *queue, bool (*done)(p2prma_queue *queue, void *arg
 	return ready;
 }
 
-int explain_failure(int status, char *sentence)
+int explain_failure(int status, char *message)
 {
-	error_set("%s", sentence ?: strerrordesc_np(-status));
-	free(sentence);
+	error_set("%s", message ?: strerrordesc_np(-status));
+	free(message);
 	return status;
 }
 
@@ -133,7 +133,7 @@ static int report(p2prma_queue *queue)
 		link_unlock(link);
 	}
 	queue->unreported = (struct completion){};
-	return explain_failure(failure.status, failure.sentence);
+	return explain_failure(failure.status, failure.message);
 }
 
 /* Orders this thread's mapped loads, and its stores if it has any, before whatever follows. */
@@ -217,7 +217,7 @@ static bool take_completions(p2prma_queue *queue, void *argument)
 			&queue->completions[queue->first_completion++ % P2PRMA_QUEUE_DEPTH];
 		harvest->completions[harvest->count++] = (p2prma_completion){completion->cookie, completion->status};
 		if (unlikely(completion->status))
-			explain_failure(completion->status, completion->sentence);
+			explain_failure(completion->status, completion->message);
 	}
 	if (!queue->completion_count)
 		queue->first_completion = 0; /* Keeps to the lines and pages that are warm. */

@@ -13,5 +13,5 @@ bool queue_advance(p2prma_queue *queue);
 /* Works and sleeps until `done`. False: the time ran out. */
 bool queue_wait(p2prma_queue *queue, bool (*done)(p2prma_queue *queue, void *argument), void *argument, int timeout_ms);
 
-/* Fails as a public call with a failure's status and sentence, and frees that. */
-int explain_failure(int status, char *sentence);
+/* Fails as a public call with a failure's status and message, and frees that. */
+int explain_failure(int status, char *message);

@@ -54,9 +54,8 @@ static always_inline_ enum route route_choose(const struct link *link, const str
 	    remote_attach(remote) && is_mapped(operation, remote->mapped_length))
 		return ROUTE_MAPPED;
 	if (involves_gpu(operation))
-		return operation->tile.gpu && link->hazard && remote_attach(remote) && remote->ticket_slot
-			       ? ROUTE_MAPPED
-			       : ROUTE_STAGED;
+		return operation->tile.gpu && link->hazard && remote_attach(remote) && remote->ipc_slot ? ROUTE_MAPPED
+													: ROUTE_STAGED;
 	bool moves = link->path == PATH_VERBS ? verbs_moves(operation) : link->hazard && kernel_moves(link, operation);
 	return moves ? ROUTE_MOVED : ROUTE_SERVED;
 }

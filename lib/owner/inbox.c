@@ -77,7 +77,7 @@ void sender_begin_delivery(struct inbox *inbox, struct sender *sender)
 		store_relaxed(&inbox->first, sender->first);
 	inbox->last = sender->last;
 	sender->first = sender->last = nullptr;
-	ready_fd_set(&inbox->ready, &inbox->is_news, true);
+	ready_fd_set(&inbox->ready, &inbox->makes_fd_ready, true);
 }
 
 void sender_end_delivery(struct inbox *inbox)
@@ -127,7 +127,7 @@ static size_t take(struct inbox *inbox, p2prma_notice *notices, size_t max)
 		sender->blocks--;
 		free_if_done(sender);
 	}
-	ready_fd_set(&inbox->ready, &inbox->is_news, inbox->last);
+	ready_fd_set(&inbox->ready, &inbox->makes_fd_ready, inbox->last);
 	return count;
 }
 
@@ -173,7 +173,7 @@ int p2prma_notice_fd(p2prma_context *context)
 	struct inbox *inbox = &context->owner.inbox;
 	pthread_mutex_lock(&inbox->lock);
 	int fd = ready_fd_open(&inbox->ready);
-	ready_fd_set(&inbox->ready, &inbox->is_news, inbox->last);
+	ready_fd_set(&inbox->ready, &inbox->makes_fd_ready, inbox->last);
 	pthread_mutex_unlock(&inbox->lock);
 	return surface(fd);
 }

@@ -34,7 +34,7 @@ struct inbox {
 	struct loop *loop;
 	struct event_count event;
 	struct ready_fd ready;
-	bool is_news;
+	bool makes_fd_ready;
 };
 
 /* Takes a notice that has been `received`, and returns where its bytes go. nullptr: out of memory. */

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* What depends on a region's kind of memory: advice, and tickets to device memory. */
+/* What depends on a region's kind of memory: advice, and IPC handles to device memory. */
 #include "owner/owner.h"
 
 #include <inttypes.h>
@@ -45,17 +45,17 @@ int p2prma_region_advise(p2prma_region *region, size_t offset, size_t length, p2
 	return 0;
 }
 
-/* Without a ticket the region is served. */
-void ticket_issue(p2prma_region *region)
+/* Without an IPC handle the region is served. */
+void ipc_export(p2prma_region *region)
 {
 	struct slot *slot = region->slot;
-	struct gpu_ticket ticket = {.key = region->key, .slot = region->index};
-	if (slot->gpu->driver->ticket_issue(slot->gpu, slot->address, &ticket) ||
-	    arena_take(&region->owner->arena, sizeof(ticket), &region->block)) {
+	struct gpu_ipc ipc = {.key = region->key, .slot = region->index};
+	if (slot->gpu->driver->ipc_export(slot->gpu, slot->address, &ipc) ||
+	    arena_take(&region->owner->arena, sizeof(ipc), &region->block)) {
 		host_log(region->owner->host, LOG_INFO, "device memory goes through host memory, even on this host: %s",
 			 last_cause());
 		return;
 	}
-	memcpy(block_address(region->block), &ticket, sizeof(ticket));
-	slot->ticket = block_offset(region->block);
+	memcpy(block_address(region->block), &ipc, sizeof(ipc));
+	slot->ipc = block_offset(region->block);
 }

@@ -49,7 +49,7 @@ struct p2prma_region {
 	struct p2prma_region *parent;
 	struct pin *_Atomic pin;
 	/* A slice has neither. */
-	struct block *block; /* An allocated region's memory, or the ticket to device memory. */
+	struct block *block; /* An allocated region's memory, or the IPC handle to device memory. */
 	struct region_range *range;
 	uint32_t index;
 	atomic_uint slices;
@@ -93,4 +93,4 @@ void region_share_pages(p2prma_region *region);
 [[nodiscard("pages may still be shared")]] int region_unindex(p2prma_region *region);
 
 /* kinds.c. Under regions_lock. */
-void ticket_issue(p2prma_region *region);
+void ipc_export(p2prma_region *region);

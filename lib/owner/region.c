@@ -98,7 +98,7 @@ static int adopt(struct owner *owner, p2prma_region *region, bool share_pages)
 		return status;
 	region->flags |= (unsigned)kind << HANDLE_KIND_SHIFT;
 	if (kind == P2PRMA_MEMORY_DEVICE && owner->host->paths[PATH_SHM])
-		ticket_issue(region);
+		ipc_export(region);
 	if (kind == P2PRMA_MEMORY_HOST && share_pages && owner->host->paths[PATH_SHM])
 		region_share_pages(region);
 	return 0;
@@ -116,7 +116,7 @@ static int region_install(struct owner *owner, const struct plan *plan, p2prma_r
 	slot->root = plan->parent ? parent->root : region->index;
 	slot->segment = parent->segment;
 	slot->gpu = parent->gpu;
-	slot->ticket = parent->ticket;
+	slot->ipc = parent->ipc;
 	store_relaxed(&slot->warm_start, load_relaxed(&parent->warm_start));
 	store_relaxed(&slot->warm_end, load_relaxed(&parent->warm_end));
 	int status = (region->key = slots_draw_key(&owner->slots)) ? 0 : -EIO;
