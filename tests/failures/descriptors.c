@@ -210,10 +210,8 @@ static void leave_in_flight(struct peer *self, void *count)
 	check_eq(errno, ETOOMANYREFS);
 }
 
-Standalone(descriptors, too_many_in_flight_choose_no_slower_path)
+StandaloneIf(descriptors, too_many_in_flight_choose_no_slower_path, on_path("shm"))
 {
-	if (!on_path("shm"))
-		skip("only shm passes descriptors");
 	expect_to_wait(quiet_owner(), leave_in_flight, 64, true);
 }
 
@@ -232,13 +230,11 @@ static void signal_every_rank(struct peer *self, void *argument)
 }
 
 /* Nobody polls, so it is all left to the service threads. */
-Standalone(descriptors, every_pair_of_many_ranks_uses_shm)
+StandaloneIf(descriptors, every_pair_of_many_ranks_uses_shm, on_path("shm"))
 {
 	struct target *targets[RANKS];
 	struct rank rank;
 
-	if (!on_path("shm"))
-		skip("only shm passes descriptors");
 	set_limit(5 * RANKS);
 	for (size_t i = 0; i < RANKS; i++) {
 		targets[i] = target_open_in(peer_spawn(ASLEEP, with_a_slower_path()), ALLOCATED, 8, READ_WRITE, NULL);

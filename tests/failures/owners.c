@@ -353,10 +353,9 @@ static void attempt_and_stop(struct peer *self, void *attempt)
 	run_attempt(self, attempt);
 }
 
-Standalone(owners, drops_an_origin_that_is_stopped_before_its_hello)
+/* On verbs the hello is part of the request to connect. */
+StandaloneIf(owners, drops_an_origin_that_is_stopped_before_its_hello, !on_path("verbs"))
 {
-	if (on_path("verbs"))
-		skip("its hello is part of the request");
 	int log = log_open();
 	struct peer *origin = peer_spawn(ASLEEP, on_path("shm") ? "paths=shm,tcp interface=127.0.0.1" : NULL);
 	struct peer *owner =

@@ -61,6 +61,7 @@ struct test {
 	void (*standalone)(void);
 	void (*scenario)(struct rig *);
 	unsigned variants;
+	bool inapplicable;
 	void (*restore)(void);
 	struct test *next;
 };
@@ -77,13 +78,16 @@ struct report {
 	{                                                                                                              \
 		static struct test test;                                                                               \
 		test = (struct test){.name = #suite "/" #title, .kind = suite##_##title##_body, __VA_ARGS__};          \
-		enlist(&test);                                                                                         \
+		if (!test.inapplicable)                                                                                \
+			enlist(&test);                                                                                 \
 	}                                                                                                              \
 	static void suite##_##title##_body parameters
 
 /* Naming no memory means REGISTERED, and naming no owner means ASLEEP. */
 #define Scenario(suite, name, wanted) DEFINE_TEST(suite, name, (struct rig * rig), scenario, .variants = (wanted))
 #define Standalone(suite, name) DEFINE_TEST(suite, name, (void), standalone)
+/* A Standalone about something that only some paths have. On the others it does not exist. */
+#define StandaloneIf(suite, name, applies) DEFINE_TEST(suite, name, (void), standalone, .inapplicable = !(applies))
 /* A Standalone that changes the machine. Unless it is skipped, the function runs afterwards in a new process. */
 #define Restoring(suite, name, function) DEFINE_TEST(suite, name, (void), standalone, .restore = (function))
 
