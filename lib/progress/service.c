@@ -140,7 +140,7 @@ int service_start(struct service *service, struct loop *loop, pthread_mutex_t *l
 {
 	*service = (struct service){.loop = loop, .life = life, .next_maintenance = clock_now() + MAINTENANCE_PERIOD};
 	sem_init(&service->started, 0, 0);
-	sigset_t all;
+	sigset_t all, before;
 	sigfillset(&all);
 	/* Blocked, a fault in a region's memory would kill the process without running its handler. */
 	sigdelset(&all, SIGBUS);
@@ -148,12 +148,13 @@ int service_start(struct service *service, struct loop *loop, pthread_mutex_t *l
 	pthread_attr_t attributes;
 	pthread_attr_init(&attributes);
 	const cpu_set_t *cpus = options->has_service_cpus ? &options->service_cpus : nullptr;
-	errno = pthread_attr_setsigmask_np(&attributes, &all)
-			?: pthread_attr_setaffinity_np(&attributes, cpus ? sizeof(*cpus) : 0, cpus ?: &(cpu_set_t){})
-				   ?: pthread_create(&service->thread, &attributes, service_thread, service);
+	pthread_sigmask(SIG_BLOCK, &all, &before); /* Inherited, as sanitizers ignore a mask among the attributes. */
+	errno = pthread_attr_setaffinity_np(&attributes, cpus ? sizeof(*cpus) : 0, cpus ?: &(cpu_set_t){})
+			?: pthread_create(&service->thread, &attributes, service_thread, service);
 	int status = errno == EINVAL ? fault(EINVAL, "option service_cpus: this process may run on none of those CPUs")
 		     : errno	     ? system_fault("start the service thread")
 				     : 0;
+	pthread_sigmask(SIG_SETMASK, &before, nullptr);
 	pthread_attr_destroy(&attributes);
 	if (status) {
 		service->loop = nullptr;
