@@ -160,10 +160,8 @@ static unsigned port_in_handles(p2prma_context *context, struct target *target)
 	return strtoul(strstr(text, label) + strlen(label), NULL, 10);
 }
 
-Standalone(connections, reach_each_owner_of_a_range_of_ports)
+StandaloneIf(connections, reach_each_owner_of_a_range_of_ports, !on_path("shm"))
 {
-	if (on_path("shm"))
-		skip("shm has no ports");
 	require_isolation();
 	p2prma_context *contexts[] = {context_open("port=7471-7472"), context_open("port=7471-7472")};
 

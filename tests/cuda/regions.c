@@ -279,6 +279,7 @@ static void end_capture(struct peer *self, void *stream)
 	CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 	check_ok(cuStreamEndCapture(*(CUstream *)stream, &(CUgraph){}));
+	check_ok(cuStreamDestroy(*(CUstream *)stream));
 	check_ok(cuThreadExchangeStreamCaptureMode(&mode));
 	check_eq(mode, CU_STREAM_CAPTURE_MODE_GLOBAL);
 }

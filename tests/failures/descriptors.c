@@ -154,8 +154,6 @@ Standalone(descriptors, all_are_above_1024)
 
 static const char *with_a_slower_path(void)
 {
-	if (on_path("tcp"))
-		skip("no path is slower");
 	return on_path("shm") ? "paths=shm,tcp interface=lo" : "paths=verbs,tcp";
 }
 
@@ -182,7 +180,7 @@ static struct peer *quiet_owner(void)
 	return peer_spawn_prepared(ASLEEP, with_a_slower_path(), log_to, &(int){log_open()});
 }
 
-Standalone(descriptors, too_few_at_the_owner_choose_no_slower_path)
+StandaloneIf(descriptors, too_few_at_the_owner_choose_no_slower_path, !on_path("tcp"))
 {
 	for (size_t spare = 0; spare <= 2; spare++)
 		expect_to_wait(quiet_owner(), run_short, spare, spare < 2);
