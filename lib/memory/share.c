@@ -29,7 +29,7 @@ static struct share *share_of(struct interval *range)
 /* Whole pages hold their neighbours' bytes too, which is no business of a sanitizer's. */
 [[gnu::no_sanitize("address", "thread")]] static void copy_pages(char *to, const char *from, size_t size)
 {
-	typedef uint64_t line __attribute__((vector_size(CACHE_LINE), may_alias));
+	typedef uint64_t line __attribute__((vector_size(64), may_alias));
 	for (size_t at = 0; at < size; at += sizeof(line)) {
 		line bytes = *(const line *)(from + at);
 		uint64_t any = 0;
