@@ -5,6 +5,8 @@
 #include <immintrin.h>
 
 constexpr size_t VECTOR_MAX = 3 * KIB; /* From here libc's string move is as good. */
+constexpr size_t STRING_MOVE_MIN =
+	MIB; /* From here libc gives that up, though it stays quicker, and fills the cache. */
 
 [[gnu::target("avx2")]] static always_inline_ void copy_vector(char *to, const char *from)
 {
@@ -43,6 +45,11 @@ void copy_large(void *to, const void *from, size_t length)
 #if defined(__x86_64__)
 	if (length <= VECTOR_MAX && __builtin_cpu_supports("avx2"))
 		return copy_forwards(to, from, length);
+	/* Some processors crawl when a string move's destination is just ahead of its source, within a page. */
+	if (length >= STRING_MOVE_MIN && ((uintptr_t)to - (uintptr_t)from - 1) % (4 * KIB) >= CACHE_LINE - 1) {
+		__asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(length) : : "memory");
+		return;
+	}
 #endif
 	memmove(to, from, length);
 }
