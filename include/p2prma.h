@@ -56,8 +56,8 @@ typedef struct {
 /** A source this small may be reused as soon as the call returns. */
 #define P2PRMA_COPY_MAX 256
 /** The longest notice, in bytes. */
-#define P2PRMA_NOTICE_MAX 256
-/** How many notices from one queue an owner's inbox holds, on every path. */
+#define P2PRMA_NOTICE_MAX 4096
+/** How many notices from one queue an owner's inbox holds. One counts for each 256 bytes of it, or part of them. */
 #define P2PRMA_INBOX_DEPTH 1024
 /** How many operations with a cookie a queue holds, from submission until their completions are polled. */
 #define P2PRMA_QUEUE_DEPTH 4096
@@ -94,6 +94,13 @@ int p2prma_context_open(const char *options, p2prma_context **context);
  * @return 0 or the first failure. Either way the context is gone.
  */
 int p2prma_context_close(p2prma_context *context);
+
+/**
+ * @brief Names a context among all others, as its notices and its handles do.
+ * @param context The context.
+ * @return A random number that is never 0; or 0 for NULL.
+ */
+uint64_t p2prma_context_id(const p2prma_context *context);
 
 /**
  * @brief Serves peers, and advances this thread's own operations, on this thread.
@@ -147,6 +154,29 @@ typedef struct {
  * @return How many counters there are, which may exceed max.
  */
 int p2prma_context_counters(p2prma_context *context, p2prma_counter *counters, size_t max);
+
+/* ---- Memory for a runtime's allocator hooks ---- */
+
+/**
+ * @brief Allocates memory in which regions are as quick as allocated ones.
+ *
+ * Peers on this host reach a region that is registered within this memory, or within an allocated region, by loads and
+ * stores, though p2prma_remote_map() gives -EOPNOTSUPP for it. A forked child shares these pages, as it does an
+ * allocated region's. What has not been freed goes when the context closes.
+ *
+ * @param context The context.
+ * @param size How many bytes.
+ * @param data Receives their address, which is 64-byte aligned. They are not zeroed.
+ * @return 0 or a negative errno value: -ENOMEM where malloc would refuse that much.
+ */
+int p2prma_memory_alloc(p2prma_context *context, size_t size, void **data);
+
+/**
+ * @brief Frees a block from p2prma_memory_alloc(), on any thread. Release the regions within it first.
+ * @param context The context that allocated it.
+ * @param data The block, or NULL.
+ */
+void p2prma_memory_free(p2prma_context *context, void *data);
 
 /* ---- Regions: the owner's side ---- */
 
@@ -286,10 +316,18 @@ int p2prma_signal_wait(p2prma_region *region, uint64_t at_least, int timeout_ms)
  */
 uint64_t p2prma_signal_read(p2prma_region *region);
 
-/** A few bytes that came with an operation. */
+/**
+ * A message that came with an operation. It takes over 4 KiB, so keep arrays of them off small stacks.
+ *
+ * With the option departures=on, an empty one whose status is -ECONNRESET says that a connection from its sender was
+ * lost, rather than closed or disconnected. There is one for each of the sender's queues that was connected. It follows
+ * all that came on that connection, and needs no room in the inbox.
+ */
 typedef struct {
 	size_t length;
-	unsigned char bytes[P2PRMA_NOTICE_MAX];
+	uint64_t sender; /**< The p2prma_context_id() of its origin, by that origin's own word. */
+	int status;	 /**< 0, or -ECONNRESET for a departure. */
+	unsigned char bytes[P2PRMA_NOTICE_MAX]; /**< Only length of them are written. */
 } p2prma_notice;
 
 /**
@@ -362,6 +400,13 @@ int p2prma_remote_import(p2prma_context *context, const p2prma_handle *handle, p
 size_t p2prma_remote_length(const p2prma_remote *remote);
 
 /**
+ * @brief Names a remote's owner.
+ * @param remote The remote.
+ * @return That owner's p2prma_context_id(); or 0 for NULL.
+ */
+uint64_t p2prma_remote_owner(const p2prma_remote *remote);
+
+/**
  * @brief Connects a queue to a remote's owner now, rather than at the first operation.
  * @param queue The queue.
  * @param remote The remote.
@@ -370,6 +415,19 @@ size_t p2prma_remote_length(const p2prma_remote *remote);
  * @return 0, -EHOSTUNREACH or -ETIMEDOUT.
  */
 int p2prma_remote_connect(p2prma_queue *queue, p2prma_remote *remote, int timeout_ms, const char **path);
+
+/**
+ * @brief Gives up on one owner: closes the queue's connection to it, without waiting for it.
+ *
+ * What is under way to that owner ends with -ECONNRESET, so its outcome is unknown, and its buffers are yours on
+ * return. Other owners are not affected. A later operation connects again, and nothing from the old connection takes
+ * effect after it.
+ *
+ * @param queue The queue.
+ * @param remote Any remote of that owner.
+ * @return 0, also if there was no connection; or -EINVAL.
+ */
+int p2prma_disconnect(p2prma_queue *queue, p2prma_remote *remote);
 
 /**
  * @brief Maps the very pages of an allocated region on this host.
@@ -540,9 +598,26 @@ enum {
 /** Element types. P2PRMA_BYTE is not for atomics. */
 enum { P2PRMA_BYTE, P2PRMA_I32, P2PRMA_U32, P2PRMA_I64, P2PRMA_U64, P2PRMA_F32, P2PRMA_F64 };
 
+/** One part of a list: see p2prma_op. */
+typedef struct {
+	p2prma_remote *remote; /**< Any region of the operation's owner. NULL means the operation's own. */
+	size_t offset;	       /**< In bytes. */
+	void *local;
+	size_t count; /**< Of the operation's type. May be 0. */
+} p2prma_piece;
+
 /**
  * Any operation. Zero means unused. Fill one in once, and it is a typed view: submit it again with another offset.
  * A signal or notice alone is a P2PRMA_PUT with a count of 0.
+ *
+ * With pieces it is a list, and its own offset, count, local, rows and strides must be 0. Any action but
+ * P2PRMA_COMPARE_SWAP may have them, and any number. They are unordered among themselves. previous is packed in their
+ * order, and local_region, if given, holds them all. The array is not copied. It, the remotes that it names and its
+ * buffers, however small, are yours again only at the list's completion or, without a cookie, at the flush.
+ *
+ * Every piece is checked before any byte moves, and an error names the piece, counting from 0. A later failure, such as
+ * a released region, may leave other pieces done. A list has one completion, which is its first failure. Its signal,
+ * which goes to the operation's own remote, and its notice come once, after every piece, and not at all if any failed.
  */
 typedef struct {
 	uint32_t action;
@@ -561,14 +636,17 @@ typedef struct {
 	const void *notice;	     /**< A message for the owner, ordered like a signal. */
 	size_t notice_length;	     /**< At most P2PRMA_NOTICE_MAX. */
 	void *cookie;		     /**< Not NULL: exactly one completion, whatever happens. */
-	uint64_t reserved[4];	     /**< Must be zero. */
+	const p2prma_piece *pieces;  /**< Makes it a list. */
+	size_t piece_count;
+	uint64_t reserved[2]; /**< Must be zero. */
 } p2prma_op;
 
 /**
  * @brief Posts operations without ever waiting.
  *
- * Descriptors and notices are copied. A call copies about 1 MiB of data at most, so it may accept only a prefix even
- * when there is room: submit the others again. What is left of an accepted operation proceeds with no further call.
+ * Descriptors and notices are copied, but not lists' pieces. A call copies about 1 MiB of data at most, so it may
+ * accept only a prefix even when there is room: submit the others again. What is left of an accepted operation proceeds
+ * with no further call.
  *
  * @param queue The queue.
  * @param ops The descriptors.
@@ -607,6 +685,32 @@ int p2prma_queue_poll(p2prma_queue *queue, p2prma_completion *completions, size_
  * @return A level-triggered descriptor for epoll. It is the library's own: don't read or close it.
  */
 int p2prma_queue_fd(p2prma_queue *queue);
+
+/** What p2prma_wait() waits for, and reports. */
+enum {
+	P2PRMA_COMPLETIONS = 1, /**< What p2prma_queue_fd() would tell of. */
+	P2PRMA_NOTICES = 2,	/**< What p2prma_notice_fd() would tell of, for the queue's context. */
+	P2PRMA_WOKEN = 4	/**< A p2prma_wake(), which ends any wait. */
+};
+
+/**
+ * @brief Makes progress, and then sleeps, until there are completions or notices, or a wake. It takes neither.
+ * @param queue The queue.
+ * @param events P2PRMA_COMPLETIONS and P2PRMA_NOTICES, in any mix. With neither, it waits only for a wake.
+ * @param timeout_ms How long to wait.
+ * @return Those that are ready, with P2PRMA_WOKEN after a wake; 0 if the time ran out; or -EINVAL.
+ */
+int p2prma_wait(p2prma_queue *queue, unsigned events, int timeout_ms);
+
+/**
+ * @brief Ends the queue's current p2prma_wait(), or else its next.
+ *
+ * Wakes merge, and are used up when a wait reports them. Any thread, and a signal handler, may call this while the
+ * queue is open.
+ *
+ * @param queue The queue.
+ */
+void p2prma_wake(p2prma_queue *queue);
 
 #ifdef __cplusplus
 }

@@ -74,6 +74,12 @@ static int adopt(struct host *host, struct channel *channel)
 	return session_open(&container_of(host, p2prma_context, host)->owner, channel);
 }
 
+static bool greet(struct host *host, const struct hello *hello)
+{
+	sessions_end_earlier(&container_of(host, p2prma_context, host)->owner, hello);
+	return !hello->farewell;
+}
+
 /* A path that the host lacks is passed over. One that is there but fails is worth a warning, or an error. */
 static int open_path(p2prma_context *context, enum path_id id)
 {
@@ -122,6 +128,7 @@ static int assemble(p2prma_context *context, const char *options)
 		return system_fault("draw random bytes");
 	identity->uuid[6] = (identity->uuid[6] & 0x0f) | 0x40; /* RFC 9562's version 4, and its variant. */
 	identity->uuid[8] = (identity->uuid[8] & 0x3f) | 0x80;
+	host->greet = greet;
 	host->adopt = adopt;
 	status = loop_open(&host->loop) ?: origin_open(&context->origin, host) ?: owner_open(&context->owner, host);
 	if (status)
@@ -204,6 +211,11 @@ int p2prma_context_close(p2prma_context *context)
 	pthread_mutex_unlock(&contexts_lock);
 	dismantle(context);
 	return first.status ? fail(-first.status, "%s", first.text) : 0;
+}
+
+uint64_t p2prma_context_id(const p2prma_context *context)
+{
+	return context ? identity_number(&context->host.identity) : 0;
 }
 
 int p2prma_progress(p2prma_context *context)

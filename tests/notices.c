@@ -67,23 +67,31 @@ static uint64_t fill_inbox(p2prma_queue *queue, p2prma_remote *remote, uint64_t 
 	return number;
 }
 
-Scenario(notices, every_length_arrives_intact, BOTH_MEMORIES)
+/* Each short length, and then those around each multiple of 256. */
+static size_t next_length(size_t length)
+{
+	return length > 256 && length % 256 == 1 ? length + 254 : length + 1;
+}
+
+Scenario(notices, every_length_arrives_intact_and_names_its_sender, BOTH_MEMORIES)
 {
 	struct target *target = target_open(rig, 0, 0);
 	unsigned char bytes[P2PRMA_NOTICE_MAX];
 	p2prma_notice notice;
 
-	for (size_t length = 1; length <= P2PRMA_NOTICE_MAX; length++) {
+	for (size_t length = 1; length <= P2PRMA_NOTICE_MAX; length = next_length(length)) {
 		fill_pattern(bytes, length, length);
 		submit_patiently(rig->queue, (p2prma_op){.action = P2PRMA_PUT,
 							 .remote = target->remote,
 							 .notice = bytes,
 							 .notice_length = length});
 	}
-	for (size_t length = 1; length <= P2PRMA_NOTICE_MAX; length++) {
+	for (size_t length = 1; length <= P2PRMA_NOTICE_MAX; length = next_length(length)) {
 		check_eq(peer_receive(rig->owner, &notice, PATIENCE_MS), 1);
 		check_eq(notice.length, length);
 		check_bytes(notice.bytes, pattern(length, length), length);
+		check_eq(notice.sender, p2prma_context_id(rig->context));
+		check_ok(notice.status);
 	}
 	check_eq(peer_receive(rig->owner, &notice, 0), 0);
 	check_eq(target_signal(target), 0);

@@ -15,11 +15,20 @@ struct identity {
 	unsigned char secret[16]; /* Proves to the owner that a caller holds one of its handles. */
 };
 
+/* The UUID's version bits keep it from being 0. */
+static inline uint64_t identity_number(const struct identity *identity)
+{
+	uint64_t number;
+	memcpy(&number, identity->uuid, sizeof(number));
+	return number;
+}
+
 /* How to reach an owner. Only the addresses ever change. */
 struct contact {
 	struct identity identity;
 	uint16_t tcp_port, verbs_port;
-	uint16_t paths; /* A bit for each path_id. */
+	uint8_t paths; /* A bit for each path_id. */
+	uint8_t wants_departures;
 	struct address_set addresses;
 };
 

@@ -145,6 +145,13 @@ static int parse_log(const char *value, struct options *options)
 	return 0;
 }
 
+static int parse_departures(const char *value, struct options *options)
+{
+	int on = find_word(value, (const char *const[]){"off", "on"}, 2);
+	options->departures = on > 0;
+	return on < 0 ? fault(EINVAL, "\"%s\" is neither on nor off", value) : 0;
+}
+
 #define FIELD(name) .field = offsetof(struct options, name), .size = sizeof((struct options){}.name)
 
 static const struct setting settings[] = {
@@ -153,6 +160,7 @@ static const struct setting settings[] = {
 	{"port", "P2PRMA_PORT", parse_ports, FIELD(ports)},
 	{"advertise", "P2PRMA_ADVERTISE", parse_advertised, .is_list = true, FIELD(advertised)},
 	{"service_cpus", "P2PRMA_SERVICE_CPUS", parse_cpus, .is_list = true, FIELD(service_cpus)},
+	{"departures", "P2PRMA_DEPARTURES", parse_departures, FIELD(departures)},
 	{"log", "P2PRMA_LOG", parse_log, FIELD(log)},
 	{"timeout", "P2PRMA_TIMEOUT", FIELD(timeout), 1, 86400},
 	{"verbs_depth", "P2PRMA_VERBS_DEPTH", FIELD(verbs_depth), 8, 4096},

@@ -31,6 +31,7 @@ struct options {
 	unsigned advertised_port; /* Or 0. */
 	cpu_set_t service_cpus;
 	bool has_service_cpus;
+	bool departures;
 	unsigned timeout; /* Seconds. */
 	enum log_level log;
 	unsigned verbs_depth, verbs_inline, verbs_message, verbs_reads;

@@ -10,26 +10,42 @@ constexpr uint32_t HELLO_MAGIC = 0x693270U | WIRE_VERSION << 24;   /* "p2i", fro
 constexpr uint32_t WELCOME_MAGIC = 0x6f3270U | WIRE_VERSION << 24; /* "p2o", from the owner */
 
 /* The first thing that an origin sends. */
-struct hello {
+struct [[gnu::packed]] hello {
 	uint32_t magic;
-	struct identity identity;
+	unsigned char proof[16]; /* The owner's UUID, XORed with its secret. */
+	uint64_t origin;	 /* Its p2prma_context_id. */
+	uint32_t queue;		 /* Of that origin's. */
+	uint32_t generation
+		: 31;	       /* How many of that queue's connections have ended. The owner ends its side of them. */
+	uint32_t farewell : 1; /* They were closed on purpose, and no new one is wanted. */
 };
 
-/* Takes the same time wherever the difference is, so that it tells a guesser nothing about the secret. */
-static inline bool hello_matches(const struct hello *hello, const struct identity *identity)
+static inline void hello_prove(struct hello *hello, const struct identity *owner)
 {
-	const unsigned char *theirs = (const void *)&hello->identity, *mine = (const void *)identity;
+	hello->magic = HELLO_MAGIC;
+	for (size_t i = 0; i < sizeof(hello->proof); i++)
+		hello->proof[i] = owner->uuid[i] ^ owner->secret[i];
+}
+
+/* Takes the same time wherever the difference is, so that it tells a guesser nothing about the secret. */
+static inline bool hello_matches(const struct hello *hello, const struct identity *owner)
+{
 	unsigned difference = hello->magic ^ HELLO_MAGIC;
-	for (size_t i = 0; i < sizeof(*identity); i++)
-		difference |= theirs[i] ^ mine[i];
+	for (size_t i = 0; i < sizeof(hello->proof); i++)
+		difference |= (unsigned)(hello->proof[i] ^ owner->uuid[i] ^ owner->secret[i]);
 	return !difference;
 }
 
-/* Beside the public actions. These are a bare header, and are not numbered. */
+/* Beside the public actions. These are not numbered, and all but the last are a bare header. */
 enum : uint8_t {
-	ACTION_SYNC = 0x80, /* Asks for a REPLY_DONE. */
-	ACTION_REPORTED /* The origin's user knows of the failures before request `offset`, and of `width` lost moves.
-			 */
+	/* Asks for a REPLY_DONE. */
+	ACTION_SYNC = 0x80,
+	/* The origin's user knows of the failures before request `offset`, and of `width` lost moves. */
+	ACTION_REPORTED,
+	/* `width` says whether the end of the connection would now be a departure. */
+	ACTION_PRESENCE,
+	/* `width` bytes follow, which start the next request's notice, where one record can't hold it. */
+	ACTION_NOTICE_PART
 };
 
 /* The first three add a part to the record, in this order. */
@@ -108,8 +124,17 @@ static inline bool request_fetches(struct request request)
 	return !action_has_source(request.action) || (request.flags & REQUEST_FETCH);
 }
 
-/* The most beside the data in one record, which is contiguous in every path's buffers. */
-constexpr size_t RECORD_OVERHEAD = 64 + P2PRMA_NOTICE_MAX;
+/* A notice takes a credit for each so many bytes. */
+constexpr size_t NOTICE_UNIT = 256;
+
+static inline unsigned notice_credits(size_t length)
+{
+	return (unsigned)((length + NOTICE_UNIT - 1) / NOTICE_UNIT);
+}
+
+/* The most beside the data in one record, which is contiguous in every path's buffers. A longer notice takes room from
+ * the data. */
+constexpr size_t RECORD_OVERHEAD = 64 + NOTICE_UNIT;
 constexpr size_t STREAM_MAX = 16 * MIB;
 
 /* How many times a record holds its tile's bytes. */
@@ -133,7 +158,7 @@ enum reply_kind : uint8_t {
 	REPLY_DATA,   /* It has finished, and `value` bytes follow. */
 	REPLY_STREAM, /* `value` bytes follow, which count only if it then finishes without failing. */
 	REPLY_FAILED, /* `value` is a refusal. */
-	REPLY_CREDIT  /* The inbox has room for `value` more notices. The number is unused. */
+	REPLY_CREDIT  /* The inbox has room for `value` more credits' worth. The number is unused. */
 };
 
 constexpr size_t REPLY_SIZE = sizeof(uint64_t);

@@ -105,7 +105,7 @@ static always_inline_ int check(struct owner *owner, const p2prma_op *op, bool s
 	const char *objection = action_objection(op->action, op->type);
 	if (unlikely(objection))
 		return refuse(EINVAL, "%s (action %u, type %u)", objection, op->action, op->type);
-	if (unlikely(op->reserved[0] | op->reserved[1] | op->reserved[2] | op->reserved[3]))
+	if (unlikely(op->reserved[0] | op->reserved[1] | (uintptr_t)op->pieces | op->piece_count))
 		return refuse(EINVAL, "the descriptor's reserved fields must be zero");
 	if (unlikely(!op->remote))
 		return refuse(EINVAL, "the remote is NULL");

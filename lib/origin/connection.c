@@ -2,6 +2,7 @@
 #include "origin/connection.h"
 
 #include "origin/attach.h"
+#include "origin/emit.h"
 #include "origin/failure.h"
 #include "origin/gpu_mapping.h"
 #include "origin/issue.h"
@@ -83,8 +84,31 @@ void link_disconnect(struct link *link, int status)
 	}
 	struct channel *channel = link->channel ?: link->dial.channel;
 	forget_connection(link);
-	if (channel)
+	if (channel) {
+		atomic_fetch_add(&link->table->generation, 1);
 		channel->ops->disconnect(channel);
+	}
+}
+
+static bool send_presence(struct link *link, bool present)
+{
+	return emit_control(link, (struct request){ACTION_PRESENCE, .width = present}) &&
+	       link->channel->ops->send(link->channel);
+}
+
+void link_say_farewell(struct link *link, bool may_return)
+{
+	struct channel *channel = link->channel;
+	if (!channel || channel->broken || !link->peer->contact.wants_departures)
+		return;
+	defer_cancellation();
+	/* A record could wait behind others for an owner that has stopped, or be overtaken by the next hello. */
+	if (may_return || !link_is_idle(link) || !send_presence(link, false))
+		return dial_farewell(&link->dial, channel->host, link->source, &link->counters);
+	/* The kernel sends what a closed socket has left, but a NIC does not. */
+	for (uint64_t end = clock_now() + FAREWELL_PATIENCE; link->path == PATH_VERBS && link_receive(link) >= 0 &&
+							     !channel->ops->drained(channel) && clock_now() < end;)
+		sched_yield();
 }
 
 void link_dial(struct link *link)
@@ -92,7 +116,7 @@ void link_dial(struct link *link)
 	if (link->channel || link->dialing)
 		return;
 	defer_cancellation();
-	dial_start(&link->dial, link->peer);
+	dial_start(&link->dial, link->peer, link->table->number, atomic_load(&link->table->generation));
 	link->dialing = true;
 }
 
@@ -120,6 +144,8 @@ static bool go_on_dialing(struct link *link)
 	link->hazard = peer_accept_grant(link->peer, &channel->grant);
 	link->rerouted_flags =
 		HANDLE_GPU | (link->hazard ? HANDLE_SHARED : 0) | (link->path == PATH_VERBS ? HANDLE_PINNED : 0);
+	if (dial->contact.wants_departures)
+		link->blocked = !send_presence(link, true);
 	link->posts_sent = link->burst_start = link_posts(link);
 	count_event(&link->counters, CONNECTIONS_MADE, 1);
 	return true;

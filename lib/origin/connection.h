@@ -9,6 +9,8 @@ struct link *link_find(struct link_table *table, const p2prma_remote *remote);
 /* Under the lock: fails all that has not finished, for the reason in last_cause(). The next operation connects again.
  */
 void link_disconnect(struct link *link, int status);
+/* For the user, before it disconnects on purpose: spares the owner a departure. */
+void link_say_farewell(struct link *link, bool may_return);
 /* For the user, and a link that has no pending entry. It takes the lock and the link's place in the table with it. */
 void link_close(struct link *link);
 
@@ -43,5 +45,6 @@ static inline bool link_first_has_finished(const struct link *link)
 static inline bool link_has_room_news(const struct link *link)
 {
 	return unlikely(link->wants_room || link->wants_credit) &&
-	       (link_has_room(link) || link_first_has_finished(link)) && (link->wants_room || link->credits);
+	       (link_has_room(link) || link_first_has_finished(link)) &&
+	       (link->wants_room || link->credits >= link->wants_credit);
 }

@@ -22,15 +22,19 @@ static struct contact newest_contact(const struct peer *peer)
 	return contact;
 }
 
-void dial_start(struct dial *dial, const struct peer *peer)
+void dial_start(struct dial *dial, const struct peer *peer, uint32_t queue, uint32_t generation)
 {
 	struct host *host = peer->origin->host;
 	*dial = (struct dial){
 		.contact = newest_contact(peer),
+		.hello = {.origin = identity_number(&host->identity),
+			  .queue = queue,
+			  .generation = generation & INT32_MAX},
 		.attempts = dial->attempts,
 		.patience = FIRST_PATIENCE,
 		.deadline = deadline_after(host->options.timeout * SECOND),
 	};
+	hello_prove(&dial->hello, &dial->contact.identity);
 	uint64_t on_link = 0;
 	struct address address;
 	struct subnet subnet;
@@ -94,6 +98,16 @@ static void report_choice(const struct dial *dial, const struct peer *peer)
 		 path_names[path], failed ? dial->reasons : lack);
 }
 
+static int call(struct dial *dial, struct host *host, struct source *source, struct counters *counters)
+{
+	struct path *path = host->paths[dial->way / ADDRESS_SET_MAX];
+	int status =
+		path->ops->connect(path, &dial->contact, dial->way % ADDRESS_SET_MAX, source, counters, &dial->channel);
+	if (!status)
+		dial->channel->hello = dial->hello;
+	return status;
+}
+
 static int attempt(struct dial *dial, struct host *host, struct source *source, struct counters *counters)
 {
 	if (!dial->channel) {
@@ -102,9 +116,7 @@ static int attempt(struct dial *dial, struct host *host, struct source *source, 
 		dial->untried &= ~((uint64_t)1 << dial->way);
 		dial->attempt_deadline = deadline_after(dial->patience);
 		dial->attempts++;
-		struct path *path = host->paths[id];
-		int status = path->ops->connect(path, &dial->contact, dial->way % ADDRESS_SET_MAX, source, counters,
-						&dial->channel);
+		int status = call(dial, host, source, counters);
 		if (status)
 			return status;
 	}
@@ -125,7 +137,7 @@ int dial_step(struct dial *dial, struct peer *peer, struct source *source, struc
 	struct contact newest = newest_contact(peer);
 	if (address_set_is_newer(&newest.addresses, &dial->contact.addresses)) {
 		hang_up(dial);
-		dial_start(dial, peer);
+		dial_start(dial, peer, dial->hello.queue, dial->hello.generation);
 	}
 	for (bool timed_out = deadline_passed(&dial->deadline, dial->channel && dial->channel->reached);;) {
 		if (!dial->channel && !dial->untried) {
@@ -160,4 +172,16 @@ int dial_step(struct dial *dial, struct peer *peer, struct source *source, struc
 				return status;
 		}
 	}
+}
+
+void dial_farewell(struct dial *dial, struct host *host, struct source *source, struct counters *counters)
+{
+	dial->hello.generation++;
+	dial->hello.farewell = true;
+	uint64_t end = clock_now() + FAREWELL_PATIENCE;
+	if (!above_stdio(call(dial, host, source, counters)))
+		while (above_stdio(dial->channel->ops->establish(dial->channel)) == -EAGAIN &&
+		       !dial->channel->reached && clock_now() < end)
+			clock_pause(20 * MICROSECOND);
+	hang_up(dial);
 }

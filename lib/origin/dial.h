@@ -5,9 +5,13 @@
 #include "base/deadline.h"
 #include "origin/peer.h"
 
+/* How long a host gets to take the news that a connection is closed on purpose. */
+constexpr uint64_t FAREWELL_PATIENCE = 250 * MILLISECOND;
+
 /* A way is a path times ADDRESS_SET_MAX, plus the index of an address. */
 struct dial {
-	struct contact contact;	 /* The peer's, when this began. */
+	struct contact contact; /* The peer's, when this began. */
+	struct hello hello;
 	struct channel *channel; /* The attempt under way. */
 	unsigned attempts;	 /* Changes whenever `channel` does. */
 	unsigned way, hang_ups;
@@ -20,7 +24,10 @@ struct dial {
 };
 
 /* Both take the origin's lock for a moment. */
-void dial_start(struct dial *dial, const struct peer *peer);
+void dial_start(struct dial *dial, const struct peer *peer, uint32_t queue, uint32_t generation);
 
 /* 0 with a connected `dial->channel`, -EAGAIN, or a fault. Call it at least twice a second. */
 [[nodiscard]] int dial_step(struct dial *dial, struct peer *peer, struct source *source, struct counters *counters);
+
+/* Tells the owner, by the last way tried, that its end of that connection is no loss. Waits briefly, for its host. */
+void dial_farewell(struct dial *dial, struct host *host, struct source *source, struct counters *counters);

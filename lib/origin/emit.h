@@ -73,11 +73,30 @@ static always_inline_ void emit_request(struct link *link, const struct operatio
 			     piece->rows);
 }
 
-/* Whether a served operation can be one record, whose reply needs no more than a pending entry. */
-static always_inline_ bool is_one_record(const struct link *link, const struct tile *tile)
+/* A request with no number. False: the channel has no room. */
+static inline bool emit_control(struct link *link, struct request request)
 {
+	if (!channel_reserve(link->channel, sizeof(request)))
+		return false;
+	request_write(link->channel->out, request);
+	link->channel->out += sizeof(request);
+	link->syncs++;
+	return true;
+}
+
+/* Whether a record with so many bytes of a tile has room for the operation's notice too. */
+static always_inline_ bool notice_fits(const struct link *link, const struct operation *operation, size_t bytes)
+{
+	return operation->notice_length <= NOTICE_UNIT ||
+	       bytes + operation->notice_length <= piece_limit(link->channel->chunk, operation->tile.action);
+}
+
+/* Whether a served operation can be one record, whose reply needs no more than a pending entry. */
+static always_inline_ bool is_one_record(const struct link *link, const struct operation *operation)
+{
+	const struct tile *tile = &operation->tile;
 	size_t bytes = tile_bytes(tile);
-	return (tile->rows == 1 || tile->action != P2PRMA_GET) &&
+	return (tile->rows == 1 || tile->action != P2PRMA_GET) && notice_fits(link, operation, bytes) &&
 	       (bytes <= P2PRMA_COPY_MAX ||
 		bytes <= MIN(RECORD_DATA_MAX, piece_limit(link->channel->chunk, tile->action)));
 }
@@ -94,7 +113,7 @@ static always_inline_ void track(struct link *link, const struct operation *oper
 	const struct tile *tile = &operation->tile;
 	traffic_add(&link->counters.traffic[route == ROUTE_MOVED ? PATH_VERBS : link->path][route], 1,
 		    tile_bytes(tile));
-	link->credits -= operation->notice_length != 0;
+	link->credits -= notice_credits(operation->notice_length);
 	if (operation->cookie) /* Entries retire in order. */
 		link->awaited = later_mark(link->awaited, later_mark(link->transfers_end, end));
 	if (needs_entry(operation))

@@ -39,7 +39,7 @@ void operation_fail(struct link *link, struct pending *pending, int status)
 
 void transfer_abandon(struct link *link, struct transfer *transfer, int status)
 {
-	link->credits += transfer->operation.notice_length != 0;
+	link->credits += notice_credits(transfer->operation.notice_length);
 	transfer->operation.signals = false;
 	transfer->operation.notice_length = 0;
 	operation_fail(link, pending_at(link, transfer->number), status);

@@ -41,7 +41,7 @@ int link_enqueue(struct link *link, const struct operation *operation)
 		(struct pending){.end = UNISSUED, .cookie = operation->cookie, .transfer = transfer};
 	STAILQ_INSERT_TAIL(&link->backlog, transfer, in_backlog);
 	link->last_in_backlog = transfer;
-	link->credits -= notice_length != 0;
+	link->credits -= notice_credits(notice_length);
 	atomic_fetch_add(&operation->remote->holders, 1);
 	if (notice_length)
 		transfer->operation.notice = memcpy(transfer->copies + kept, operation->notice, notice_length);
@@ -68,16 +68,6 @@ static size_t bytes_left(const struct transfer *transfer)
 	return tile_bytes(&transfer->operation.tile) - transfer->issued;
 }
 
-static bool send_control(struct link *link, struct request request)
-{
-	if (!channel_reserve(link->channel, sizeof(request)))
-		return false;
-	request_write(link->channel->out, request);
-	link->channel->out += sizeof(request);
-	link->syncs++;
-	return true;
-}
-
 /* The functions from here to issue_next each take one step, and return what it cost: 0 if it has to wait. */
 static size_t send_request(struct link *link, struct transfer *transfer, const struct tile *piece, size_t skipped,
 			   bool streamed)
@@ -85,7 +75,8 @@ static size_t send_request(struct link *link, struct transfer *transfer, const s
 	struct operation *operation = &transfer->operation;
 	size_t bytes = tile_bytes(piece);
 	/* A GPU may yet fail to give the bytes that the signal would vouch for. */
-	bool last = bytes == bytes_left(transfer) && !(piece->gpu && announces(operation));
+	bool last = bytes == bytes_left(transfer) && !(piece->gpu && announces(operation)) &&
+		    (streamed ? operation->notice_length <= NOTICE_UNIT : notice_fits(link, operation, bytes));
 	struct request request = request_for(operation, piece, operation->offset + skipped, last,
 					     link_flags(link, &operation->remote->target));
 	request.flags |= (streamed ? REQUEST_STREAM : 0) | (transfer->end.requests ? REQUEST_CONTINUES : 0) |
@@ -103,6 +94,23 @@ static size_t send_request(struct link *link, struct transfer *transfer, const s
 		operation->notice_length = 0;
 	}
 	return record_size(request, piece);
+}
+
+/* A signal or notice that could not go with the data. */
+static size_t send_announcement(struct link *link, struct transfer *transfer)
+{
+	struct operation *operation = &transfer->operation;
+	struct channel *channel = link->channel;
+	if (notice_fits(link, operation, 0))
+		return send_request(link, transfer, &(struct tile){.action = P2PRMA_PUT, .rows = 1}, 0, false);
+	if (!channel_reserve(channel, sizeof(struct request) + NOTICE_UNIT) ||
+	    !emit_control(link, (struct request){ACTION_NOTICE_PART, .width = NOTICE_UNIT}))
+		return 0;
+	channel->out = mempcpy(channel->out, operation->notice, NOTICE_UNIT);
+	operation->notice = (const char *)operation->notice + NOTICE_UNIT;
+	operation->notice_length -= NOTICE_UNIT;
+	transfer->notice_begun = true;
+	return NOTICE_UNIT;
 }
 
 /* After a GPU's failure, the owner is still owed the rest of the request. */
@@ -193,7 +201,7 @@ static size_t begin(struct link *link, struct transfer *transfer, size_t budget)
 	const struct operation *operation = &transfer->operation;
 	size_t bytes = tile_bytes(&operation->tile);
 	if (unlikely(link->report_due)) {
-		link->report_due = !send_control(link, (struct request){ACTION_REPORTED, .width = link->reported_moves,
+		link->report_due = !emit_control(link, (struct request){ACTION_REPORTED, .width = link->reported_moves,
 									link->reported_requests});
 		return !link->report_due;
 	}
@@ -237,7 +245,7 @@ static size_t finish(struct link *link, struct transfer *transfer)
 	struct mark *end = &pending_at(link, transfer->number)->end;
 	if (unlikely(link->sending_stage))
 		stage_close(&link->sending_stage, false);
-	link->credits += transfer->operation.notice_length != 0; /* It failed before its notice went. */
+	link->credits += notice_credits(transfer->operation.notice_length); /* It failed before its notice went. */
 	*end = transfer->end;
 	if (end->requests && transfer->operation.tile.action == P2PRMA_PUT)
 		end->moves = 0; /* The answer to its request covers them. */
@@ -256,6 +264,9 @@ static size_t issue_next(struct link *link, struct transfer *transfer, size_t bu
 	const struct operation *operation = &transfer->operation;
 	if (transfer->streaming)
 		return send_stream(link, transfer, budget);
+	/* The owner needs its end, and cancels it if need be. */
+	if (unlikely(transfer->notice_begun) && transfer->operation.notice_length)
+		return send_announcement(link, transfer);
 	if (unlikely(link->failures > transfer->failures_known) && announces(operation))
 		transfer_abandon(link, transfer, refusal_fault(REFUSED_CANCELED));
 	if (unlikely(has_failed(link, transfer)))
@@ -267,7 +278,7 @@ static size_t issue_next(struct link *link, struct transfer *transfer, size_t bu
 		       : link->hazard		       ? copy_piece(link, transfer, budget)
 						       : move_row(link, transfer);
 	if (announces(operation))
-		return send_request(link, transfer, &(struct tile){.action = P2PRMA_PUT, .rows = 1}, 0, false);
+		return send_announcement(link, transfer);
 	return finish(link, transfer);
 }
 
@@ -291,7 +302,7 @@ static bool ask_for_awaited(struct link *link)
 	struct channel *channel = link->channel;
 	if (link->answer_expected < link->awaited.requests) {
 		const struct transfer *current = STAILQ_FIRST(&link->backlog);
-		if ((current && current->streaming) || !send_control(link, (struct request){.action = ACTION_SYNC}))
+		if ((current && current->streaming) || !emit_control(link, (struct request){.action = ACTION_SYNC}))
 			return false;
 		link->answer_expected = link->requests;
 	}

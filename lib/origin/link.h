@@ -46,6 +46,7 @@ struct transfer {
 	struct mark start, end;	  /* Of what it has sent so far. */
 	size_t issued, streaming; /* Bytes so far, and those that the current request still owes. */
 	size_t received;
+	bool notice_begun;	 /* Some of it has gone ahead, in parts. */
 	uint64_t failures_known; /* If the link has had more, its signal and notice are cancelled. */
 	char copies[];		 /* Of what the caller may reuse at once. */
 };
@@ -61,6 +62,8 @@ struct link_table {
 	_Atomic uintptr_t use;	  /* From link_enter to link_leave: a peer's address plus a link_use. */
 	struct event_count event; /* The user sleeps on this... */
 	struct ready_fd ready;	  /* ...or this. */
+	uint32_t number;	  /* Both for hellos. */
+	_Atomic uint32_t generation;
 };
 
 struct link {
@@ -111,13 +114,14 @@ struct link {
 	struct link_table *table;
 	void *thread; /* Whose polls should step it. */
 	atomic_bool needs_user;
-	bool makes_fd_ready;	       /* It is a reason for the queue's descriptor. */
-	bool in_use;		       /* The user has yet to see the end of its last operation. */
-	bool wants_room, wants_credit; /* Submit has refused an operation, or a notice. */
-	bool dialing, dial_awaited;    /* By p2prma_remote_connect. */
-	struct pending dial_failure;   /* For the same. */
-	bool is_busy, has_failed;      /* The user's own: it is in the queue's list of those. */
-	uint64_t batch;		       /* Likewise: the last that it was sent for. */
+	bool makes_fd_ready;	     /* It is a reason for the queue's descriptor. */
+	bool in_use;		     /* The user has yet to see the end of its last operation. */
+	bool wants_room;	     /* Submit has refused an operation... */
+	unsigned wants_credit;	     /* ...or a notice, which takes so many. */
+	bool dialing, dial_awaited;  /* By p2prma_remote_connect. */
+	struct pending dial_failure; /* For the same. */
+	bool is_busy, has_failed;    /* The user's own: it is in the queue's list of those. */
+	uint64_t batch;		     /* Likewise: the last that it was sent for. */
 	TAILQ_ENTRY(link) in_busy;
 	SLIST_ENTRY(link) in_failed;
 

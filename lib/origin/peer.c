@@ -101,6 +101,11 @@ size_t p2prma_remote_length(const p2prma_remote *remote)
 	return remote ? remote->length : 0;
 }
 
+uint64_t p2prma_remote_owner(const p2prma_remote *remote)
+{
+	return remote ? identity_number(&remote->peer->contact.identity) : 0;
+}
+
 static void remote_free(p2prma_remote *remote)
 {
 	view_close(&remote->peer->view_locks, &remote->view);

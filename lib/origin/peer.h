@@ -19,6 +19,7 @@ struct origin {
 	bool has_barriers; /* Without them, links always lock and map nothing. */
 
 	LIST_HEAD(, p2prma_queue) queues;
+	uint32_t queues_opened;
 	struct counters closed_links;
 };
 

@@ -54,10 +54,15 @@ static always_inline_ bool run_mapped(p2prma_queue *queue, struct link *link, _A
 	return true;
 }
 
+static always_inline_ bool lacks_credit(const struct link *link, const struct operation *operation)
+{
+	return operation->notice_length && unlikely(link->credits < notice_credits(operation->notice_length));
+}
+
 static always_inline_ bool continue_burst(struct link *link, const struct operation *operation, bool prompt, bool leaf)
 {
 	const struct tile *tile = &operation->tile;
-	if ((prompt && unlikely(!link->holds)) || (operation->notice_length && unlikely(!link->credits)) ||
+	if ((prompt && unlikely(!link->holds)) || lacks_credit(link, operation) ||
 	    (needs_entry(operation) && unlikely(link->appended - link->retired >= link->capacity)))
 		return false;
 	const struct target *target = &operation->remote->target;
@@ -71,7 +76,7 @@ static always_inline_ bool continue_burst(struct link *link, const struct operat
 	if (leaf)
 		return likely(link->key == target->key) && likely(link->slot == target->slot) &&
 		       emit_record(link, operation, 0, false);
-	return is_one_record(link, tile) && emit_record(link, operation, link_flags(link, target), false);
+	return is_one_record(link, operation) && emit_record(link, operation, link_flags(link, target), false);
 }
 
 /* Posts what needs no lock: see link.h. False: nothing has changed. */
@@ -117,7 +122,7 @@ static always_inline_ bool has_room_for(const p2prma_queue *queue, const struct 
 					const struct operation *operation)
 {
 	return !(operation->cookie && unlikely(queue->cookies == P2PRMA_QUEUE_DEPTH)) &&
-	       !(operation->notice_length && unlikely(!link->credits)) &&
+	       !lacks_credit(link, operation) &&
 	       !(needs_entry(operation) && unlikely(link->appended - link->retired >= link->capacity));
 }
 
@@ -128,7 +133,7 @@ static int make_room(p2prma_queue *queue, struct link *link, const struct operat
 		queue->wants_room = true;
 		return fault(EAGAIN, "the queue is full; poll its completions");
 	}
-	if (!link_has_room(link) || (operation->notice_length && !link->credits)) {
+	if (!link_has_room(link) || lacks_credit(link, operation)) {
 		link_step(link);
 		queue_retire(queue, link);
 	}
@@ -138,8 +143,8 @@ static int make_room(p2prma_queue *queue, struct link *link, const struct operat
 		link_step(link);
 		return fault(EAGAIN, "the queue is full; poll it, and submit again");
 	}
-	if (operation->notice_length && !link->credits) {
-		link->wants_credit = true;
+	if (lacks_credit(link, operation)) {
+		link->wants_credit = notice_credits(operation->notice_length);
 		return fault(EAGAIN, "the owner's inbox is full, until it receives its notices");
 	}
 	return link->appended - link->retired < link->capacity || grow_pending(link) ? 0
@@ -153,7 +158,7 @@ static always_inline_ bool post_record(p2prma_queue *queue, struct link *link, c
 		return false;
 	link_begin_post(link);
 	return likely(STAILQ_EMPTY(&link->backlog) && link->failures == link->failures_reported && !link->report_due) &&
-	       has_room_for(queue, link, operation) && is_one_record(link, &operation->tile) &&
+	       has_room_for(queue, link, operation) && is_one_record(link, operation) &&
 	       route_choose(link, operation) == ROUTE_SERVED &&
 	       emit_record(link, operation, link_flags(link, &operation->remote->target), true);
 }
@@ -377,8 +382,8 @@ static always_inline_ bool try_submit(p2prma_queue *queue, const p2prma_op *op, 
 /* 0 for plain, contiguous bytes. */
 static always_inline_ uint64_t rare_fields(const p2prma_op *op)
 {
-	return op->type | op->rows | (uintptr_t)op->local_region | op->reserved[0] | op->reserved[1] | op->reserved[2] |
-	       op->reserved[3];
+	return op->type | op->rows | (uintptr_t)op->local_region | (uintptr_t)op->pieces | op->piece_count |
+	       op->reserved[0] | op->reserved[1];
 }
 
 /* Returns 1, or fails. */

@@ -60,15 +60,40 @@ static int connect_link(p2prma_queue *queue, struct link *link, int timeout_ms, 
 	return status;
 }
 
+/* Starts a public call on a link, which link_leave ends. */
+static int find_link(p2prma_queue *queue, const p2prma_remote *remote, struct link **link)
+{
+	if (remote->peer->origin != queue->origin)
+		return fail(EINVAL, "the remote and the queue belong to different contexts");
+	*link = link_find(&queue->table, remote);
+	return *link ? 0 : fail(ENOMEM, "out of memory");
+}
+
 int p2prma_remote_connect(p2prma_queue *queue, p2prma_remote *remote, int timeout_ms, const char **path)
 {
+	struct link *link;
 	int status = check_call(queue && remote, queue->origin->host);
 	if (status)
 		return status;
-	if (remote->peer->origin != queue->origin)
-		return fail(EINVAL, "the remote and the queue belong to different contexts");
-	struct link *link = link_find(&queue->table, remote);
-	status = link ? connect_link(queue, link, timeout_ms, path) : fail(ENOMEM, "out of memory");
+	status = find_link(queue, remote, &link) ?: connect_link(queue, link, timeout_ms, path);
+	link_leave(&queue->table);
+	return status;
+}
+
+int p2prma_disconnect(p2prma_queue *queue, p2prma_remote *remote)
+{
+	struct link *link;
+	int status = check_call(queue && remote, queue->origin->host);
+	if (status)
+		return status;
+	if (!(status = find_link(queue, remote, &link))) {
+		link_lock(link);
+		link_say_farewell(link, true);
+		link_disconnect(link, fault(ECONNRESET, "p2prma_disconnect gave up on it, so the outcome is unknown"));
+		queue_retire(queue, link);
+		link_unlock(link);
+		queue_announce(queue);
+	}
 	link_leave(&queue->table);
 	return status;
 }
@@ -87,6 +112,7 @@ int p2prma_queue_open(p2prma_context *context, p2prma_queue **opened)
 	queue->table.ready = (struct ready_fd)READY_FD_INITIALIZER;
 	TAILQ_INIT(&queue->busy);
 	pthread_mutex_lock(&context->origin.lock);
+	queue->table.number = context->origin.queues_opened++;
 	LIST_INSERT_HEAD(&context->origin.queues, queue, in_origin);
 	pthread_mutex_unlock(&context->origin.lock);
 	*opened = queue;
@@ -112,8 +138,10 @@ int p2prma_queue_close(p2prma_queue *queue)
 		if (!link)
 			continue;
 		link_lock(link);
+		link_say_farewell(link, false);
 		link_disconnect(link, fault(ECANCELED, "the queue was closed"));
-		link->wants_room = link->wants_credit = false;
+		link->wants_room = false;
+		link->wants_credit = 0;
 		queue_retire(queue, link);
 		link_close(link);
 	}
@@ -123,6 +151,8 @@ int p2prma_queue_close(p2prma_queue *queue)
 	while (queue->completion_count--)
 		free(queue->completions[queue->first_completion++ % P2PRMA_QUEUE_DEPTH].message);
 	free(queue->unreported.message);
+	while (atomic_load(&queue->wakes) >= WAKER) /* Its wake may have been reported before its call has returned. */
+		clock_pause(MICROSECOND);
 	descriptor_close(queue->table.ready.fd);
 	free(queue->table.links);
 	mapping_holds_pointers(queue, sizeof(*queue), false);

@@ -10,6 +10,8 @@ struct completion {
 	char *message;
 };
 
+enum : unsigned { WOKEN = 1, WAKER = 2 };
+
 struct p2prma_queue {
 	struct link_table table;
 	struct owner *owner;  /* Its context's. */
@@ -25,6 +27,7 @@ struct p2prma_queue {
 	TAILQ_HEAD(, link) busy;      /* Those in use, or that want room. */
 	SLIST_HEAD(, link) failed;
 
+	atomic_uint wakes; /* WOKEN, and a WAKER for each call of p2prma_wake that is under way. */
 	struct origin *origin;
 	uint64_t batches; /* Calls of p2prma_submit with several operations. */
 	LIST_ENTRY(p2prma_queue) in_origin;
@@ -36,11 +39,15 @@ static inline void queue_complete(p2prma_queue *queue, struct completion complet
 	queue->completions[(queue->first_completion + queue->completion_count++) % P2PRMA_QUEUE_DEPTH] = completion;
 }
 
+static inline bool queue_has_news(const p2prma_queue *queue)
+{
+	return queue->completion_count || queue->unreported.status || queue->has_room_news;
+}
+
 /* Ends each call that may have changed what the queue's descriptor should say. */
 static inline void queue_announce(p2prma_queue *queue)
 {
-	ready_fd_set(&queue->table.ready, &queue->makes_fd_ready,
-		     queue->completion_count || queue->unreported.status || queue->has_room_news);
+	ready_fd_set(&queue->table.ready, &queue->makes_fd_ready, queue_has_news(queue));
 }
 
 /* Both under the origin's lock. The second sends every call in a forked child down the way that checks for that. */

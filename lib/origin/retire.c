@@ -36,7 +36,8 @@ void queue_retire(p2prma_queue *queue, struct link *link)
 	if (link_has_room_news(link)) {
 		queue->has_room_news = true;
 		link->wants_room = false;
-		link->wants_credit &= !link->credits;
+		if (link->credits >= link->wants_credit)
+			link->wants_credit = 0;
 	}
 	for (; link->retired < link->appended && retire(queue, link, link->retired); link->retired++)
 		;

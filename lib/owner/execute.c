@@ -2,6 +2,8 @@
 /* The executor: checks each request against its region, runs it, and replies. It never waits, and trusts nothing. */
 #include "owner/session.h"
 
+#include <stdlib.h>
+
 constexpr int REQUEST_COST = 64;	      /* In bytes of a step's budget, beside its data. */
 constexpr uint64_t UNANSWERED_MAX = 1U << 20; /* Keeps the low half of a request's number unambiguous. */
 
@@ -124,12 +126,16 @@ static always_inline_ enum refusal take_notice(struct session *session, struct r
 	size_t length = request_notice_length(request);
 	if (!length)
 		return refusal;
-	session->sender->received++;
-	char *place = refusal ? nullptr : sender_add(&session->owner->inbox, session->sender, length);
-	if (place)
-		copy_bytes(place, notice, length);
+	size_t started = session->notice_started, credits = notice_credits(started + length);
+	session->notice_started = 0;
+	session->sender->received += credits;
+	char *place = refusal || (started && !session->notice_start)
+			      ? nullptr
+			      : sender_add(&session->owner->inbox, session->sender, started + length);
+	if (!place)
+		session->sender->passed += credits;
 	else
-		session->sender->passed++;
+		copy_bytes(unlikely(started) ? mempcpy(place, session->notice_start, started) : place, notice, length);
 	return place ? ACCEPTED : refusal ?: REFUSED_MEMORY;
 }
 
@@ -274,10 +280,9 @@ static always_inline_ bool is_sound(struct request request)
 {
 	if (request.flags & REQUEST_STREAM)
 		return (request.action == P2PRMA_PUT || request.action == P2PRMA_GET) && request.width &&
-		       !(request.flags & REQUEST_FETCH) && request_notice_length(request) <= P2PRMA_NOTICE_MAX;
+		       !(request.flags & REQUEST_FETCH) && request_notice_length(request) <= NOTICE_UNIT;
 	return !action_objection(request.action, request_type(request)) &&
-	       !(request.action == P2PRMA_PUT && (request.flags & REQUEST_FETCH)) &&
-	       request_notice_length(request) <= P2PRMA_NOTICE_MAX;
+	       !(request.action == P2PRMA_PUT && (request.flags & REQUEST_FETCH));
 }
 
 /* Returns its cost, which is above 0; -EAGAIN, with nothing consumed; or a fault. */
@@ -285,7 +290,9 @@ static always_inline_ int execute(struct session *session, struct request reques
 {
 	struct channel *channel = session->channel;
 	size_t head = request_head_size(request), notice_length = request_notice_length(request), bytes;
-	int status = likely(is_sound(request)) ? channel_gather(channel, head) : protocol_fault("an unknown request");
+	int status = likely(is_sound(request) && (!notice_length || head <= channel->chunk))
+			     ? channel_gather(channel, head)
+			     : protocol_fault("an unknown request");
 	if (unlikely(status))
 		return status;
 	/* The channel must read what it has borrowed before a request can change or announce that, or leave its slot.
@@ -310,10 +317,12 @@ static always_inline_ int execute(struct session *session, struct request reques
 		     bytes > (streamed ? STREAM_MAX : piece_limit(channel->chunk, request.action))))
 		return protocol_fault("an overlong request");
 	size_t size = head + (streamed ? 0 : bytes * action_operands(request.action));
+	size_t whole_notice = session->notice_started + notice_length;
+	if (notice_length && unlikely(size > channel->chunk || whole_notice > P2PRMA_NOTICE_MAX ||
+				      sender_lacks_credit(session->sender, whole_notice)))
+		return protocol_fault("a notice that is overlong, or without credit");
 	if (unlikely(status = channel_gather(channel, size)))
 		return status;
-	if (notice_length && unlikely(sender_lacks_credit(session->sender)))
-		return protocol_fault("a notice without credit");
 
 	enum refusal refusal = judge(session, request, shape);
 	bool fetches = request_fetches(request);
@@ -335,15 +344,38 @@ static always_inline_ int execute(struct session *session, struct request reques
 	return (int)bytes + REQUEST_COST;
 }
 
+/* Without memory for it, the notice's request fails. */
+static int keep_notice_part(struct session *session, size_t length)
+{
+	if (length > NOTICE_UNIT || session->notice_started + length > P2PRMA_NOTICE_MAX)
+		return protocol_fault("an overlong notice");
+	int status = channel_gather(session->channel, sizeof(struct request) + length);
+	if (status)
+		return status;
+	if (!session->notice_start && !session->notice_started)
+		session->notice_start = malloc(P2PRMA_NOTICE_MAX);
+	if (session->notice_start)
+		memcpy(session->notice_start + session->notice_started, session->channel->in + sizeof(struct request),
+		       length);
+	session->notice_started += length;
+	session->channel->in += length;
+	return 0;
+}
+
 static never_inline int execute_any(struct session *session, struct request request)
 {
+	int status = 0;
+	if (likely(request.action < ACTION_SYNC || request.action > ACTION_NOTICE_PART))
+		return execute(session, request);
 	if (request.action == ACTION_SYNC) {
 		session->asked = session->next;
 	} else if (request.action == ACTION_REPORTED) {
 		session->reported_before = request.offset;
 		session->reported_moves = request.width;
-	} else {
-		return execute(session, request);
+	} else if (request.action == ACTION_PRESENCE) {
+		session->present = request.width && session->sender->departure;
+	} else if ((status = keep_notice_part(session, request.width))) {
+		return status;
 	}
 	session->channel->in += sizeof(request);
 	return REQUEST_COST;

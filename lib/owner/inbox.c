@@ -26,15 +26,40 @@ static size_t notice_size(size_t length)
 	return sizeof(length) + align_up(length, sizeof(length));
 }
 
+static struct notice_block *append_block(struct sender *sender, struct notice_block *block, size_t size)
+{
+	*block = (struct notice_block){.sender = sender, .size = size};
+	*(sender->last ? &sender->last->next : &sender->first) = block;
+	return sender->last = block;
+}
+
 static struct notice_block *add_block(struct sender *sender, size_t size)
 {
 	size = MAX(size, sender->last ? MIN(4 * sender->last->size, BLOCK_MAX) : BLOCK_MIN);
 	struct notice_block *block = malloc(sizeof(*block) + size);
-	if (!block)
-		return nullptr;
-	*block = (struct notice_block){.sender = sender, .size = size};
-	*(sender->last ? &sender->last->next : &sender->first) = block;
-	return sender->last = block;
+	return block ? append_block(sender, block, size) : nullptr;
+}
+
+struct sender *sender_open(uint64_t origin, bool may_depart)
+{
+	struct sender *sender = malloc(sizeof(*sender));
+	struct notice_block *departure = may_depart ? calloc(1, sizeof(*departure) + notice_size(0)) : nullptr;
+	if (sender && (departure || !may_depart)) {
+		*sender = (struct sender){.origin = origin, .departure = departure};
+		return sender;
+	}
+	free(sender);
+	free(departure);
+	return nullptr;
+}
+
+/* Returns where its bytes go. */
+static char *label(p2prma_notice *notice, const struct sender *sender, size_t length)
+{
+	notice->length = length;
+	notice->sender = sender->origin;
+	notice->status = length ? 0 : -ECONNRESET;
+	return (char *)notice->bytes;
 }
 
 char *sender_add(struct inbox *inbox, struct sender *sender, size_t length)
@@ -43,10 +68,8 @@ char *sender_add(struct inbox *inbox, struct sender *sender, size_t length)
 	struct collection *collection = collecting;
 	if (collection && collection->count < collection->max && collection->inbox == inbox && !sender->first &&
 	    !load_relaxed(&inbox->first)) {
-		p2prma_notice *notice = &collection->notices[collection->count++];
-		sender->passed++;
-		notice->length = length;
-		return (char *)notice->bytes;
+		sender->passed += notice_credits(length);
+		return label(&collection->notices[collection->count++], sender, length);
 	}
 	struct notice_block *block = sender->last;
 	if ((!block || block->size - block->written < notice_size(length)) &&
@@ -66,7 +89,7 @@ void sender_prompt(struct inbox *inbox, struct sender *sender)
 void sender_begin_delivery(struct inbox *inbox, struct sender *sender)
 {
 	pthread_mutex_lock(&inbox->lock);
-	sender->starved = sender_lacks_credit(sender);
+	sender->starved = sender_lacks_credit(sender, P2PRMA_NOTICE_MAX);
 	if (!sender->first)
 		return;
 	for (const struct notice_block *block = sender->first; block; block = block->next)
@@ -78,6 +101,9 @@ void sender_begin_delivery(struct inbox *inbox, struct sender *sender)
 	inbox->last = sender->last;
 	sender->first = sender->last = nullptr;
 	ready_fd_set(&inbox->ready, &inbox->makes_fd_ready, true);
+	struct inbox_watcher *watcher;
+	LIST_FOREACH(watcher, &inbox->watchers, in_inbox)
+		event_count_wake(watcher->event);
 }
 
 void sender_end_delivery(struct inbox *inbox)
@@ -92,8 +118,12 @@ static void free_if_done(struct sender *sender)
 		free(sender);
 }
 
-void sender_close(struct inbox *inbox, struct sender *sender)
+void sender_close(struct inbox *inbox, struct sender *sender, bool departed)
 {
+	if (departed)
+		append_block(sender, sender->departure, notice_size(0))->written = notice_size(0);
+	else
+		free(sender->departure);
 	sender_begin_delivery(inbox, sender);
 	sender->source = nullptr;
 	free_if_done(sender);
@@ -106,17 +136,18 @@ static size_t take(struct inbox *inbox, p2prma_notice *notices, size_t max)
 	size_t count = 0;
 	for (struct notice_block *block; count < max && (block = load_relaxed(&inbox->first));) {
 		struct sender *sender = block->sender;
-		size_t before = count;
+		size_t credits = 0;
 		for (size_t length; count < max && block->read < block->written; count++) {
 			memcpy(&length, block->bytes + block->read, sizeof(length));
 			if (notices)
-				copy_bytes(notices[count].bytes, block->bytes + block->read + sizeof(length),
-					   notices[count].length = length);
+				copy_bytes(label(&notices[count], sender, length),
+					   block->bytes + block->read + sizeof(length), length);
 			block->read += notice_size(length);
+			credits += notice_credits(length);
 		}
-		uint64_t taken = load_relaxed(&sender->taken) + count - before;
+		uint64_t taken = load_relaxed(&sender->taken) + credits;
 		store_relaxed(&sender->taken, taken);
-		if (sender->starved || taken % (P2PRMA_INBOX_DEPTH / 4) < count - before)
+		if (sender->starved || taken % (P2PRMA_INBOX_DEPTH / 4) < credits)
 			sender_prompt(inbox, sender);
 		sender->starved = false;
 		if (block->read < block->written)
@@ -144,6 +175,27 @@ static enum readiness collect(void *argument)
 	collection->count = take(inbox, collection->notices, collection->max);
 	pthread_mutex_unlock(&inbox->lock);
 	return collection->count ? READY : NOT_READY;
+}
+
+bool inbox_watch(struct inbox *inbox, struct inbox_watcher *watcher)
+{
+	if (load_relaxed(&inbox->first) || likely(!event_count_has_waiters(watcher->event)))
+		return load_relaxed(&inbox->first);
+	pthread_mutex_lock(&inbox->lock); /* As in collect. */
+	if (!watcher->listed)
+		LIST_INSERT_HEAD(&inbox->watchers, watcher, in_inbox);
+	watcher->listed = true;
+	pthread_mutex_unlock(&inbox->lock);
+	return load_relaxed(&inbox->first);
+}
+
+void inbox_unwatch(struct inbox *inbox, struct inbox_watcher *watcher)
+{
+	if (likely(!watcher->listed))
+		return;
+	pthread_mutex_lock(&inbox->lock);
+	LIST_REMOVE(watcher, in_inbox);
+	pthread_mutex_unlock(&inbox->lock);
 }
 
 int p2prma_notice_receive(p2prma_context *context, p2prma_notice *notices, size_t max, int timeout_ms)

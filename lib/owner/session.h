@@ -27,6 +27,10 @@ struct session {
 	uint32_t reported_moves;
 
 	struct sender *sender; /* Of its notices. */
+	char *notice_start;    /* From ACTION_NOTICE_PART. */
+	size_t notice_started;
+	bool present;		/* Its end would be a departure... */
+	unsigned ticks_to_live; /* ...and has come, but a farewell may yet explain it. */
 
 	struct {
 		bool running;
@@ -36,9 +40,10 @@ struct session {
 		size_t done;
 		enum refusal refusal;
 		uint64_t signal_add;
-		char notice[P2PRMA_NOTICE_MAX];
+		char notice[NOTICE_UNIT];
 	} stream;
 
+	struct hello hello;
 	struct counters counters;
 	LIST_ENTRY(session) in_owner;
 };
@@ -55,6 +60,8 @@ int session_serve(struct session *session);
 int session_open(struct owner *owner, struct channel *channel);
 /* Under its lock, which stays held. */
 void session_end(struct session *session);
+/* Ends those that the hello's queue has left behind, so that nothing of theirs takes effect later. */
+void sessions_end_earlier(struct owner *owner, const struct hello *hello);
 /* Tells each origin how far its requests got, within a bounded time, and disconnects. The service has stopped. */
 void sessions_close(struct owner *owner);
 void sessions_add_counters(struct owner *owner, struct counters *sum);

@@ -25,7 +25,7 @@ struct caller {
 struct listener {
 	struct path path;
 	struct source *source; /* Of the sockets and of the callers. */
-	int (*admit)(struct path *path, int fd);
+	int (*admit)(struct path *path, int fd, const struct hello *hello);
 	pthread_mutex_t lock; /* For the sockets. */
 	size_t socket_count;
 	int *sockets __attribute__((counted_by(socket_count)));
@@ -60,11 +60,10 @@ int socket_fault(ssize_t result)
 	return fault(ECONNRESET, "%s", strerror_r(errno, scratch, sizeof(scratch)));
 }
 
-int socket_send_hello(int fd, const struct identity *identity)
+int socket_send_hello(int fd, const struct hello *hello)
 {
-	struct hello hello = {.magic = HELLO_MAGIC, .identity = *identity};
-	ssize_t sent = send(fd, &hello, sizeof(hello), MSG_NOSIGNAL);
-	return sent == sizeof(hello) ? 0 : socket_fault(MIN(sent, 0));
+	ssize_t sent = send(fd, hello, sizeof(*hello), MSG_NOSIGNAL);
+	return sent == sizeof(*hello) ? 0 : socket_fault(MIN(sent, 0));
 }
 
 /* For the reason in last_cause(). Too many descriptors in flight are routine while a large job connects. */
@@ -85,7 +84,7 @@ static void forget(struct listener *listener, struct caller *caller)
 
 static void drop(struct listener *listener, struct caller *caller)
 {
-	host_log(listener->path.host, LOG_DEBUG, "%s: dropped a caller without this context's secret",
+	host_log(listener->path.host, LOG_DEBUG, "%s: dropped a caller that lacks this context's secret, or is leaving",
 		 path_names[listener->path.ops->id]);
 	loop_unwatch(&listener->path.host->loop, caller->fd);
 	descriptor_close(caller->fd);
@@ -113,7 +112,7 @@ static int read_hello(struct listener *listener, struct caller *caller)
 	if (caller->watched)
 		loop_unwatch(&host->loop, caller->fd);
 	caller->watched = false;
-	return hello_matches(&caller->hello, &host->identity) ? 0 : -EACCES;
+	return hello_matches(&caller->hello, &host->identity) && host->greet(host, &caller->hello) ? 0 : -EACCES;
 }
 
 /* Returns whether the caller is still there. */
@@ -124,7 +123,7 @@ static bool try_admitting(struct listener *listener, struct caller *caller)
 		return true;
 	if (status)
 		drop(listener, caller);
-	else if ((status = listener->admit(&listener->path, caller->fd)))
+	else if ((status = listener->admit(&listener->path, caller->fd, &caller->hello)))
 		pause_accepting(listener, status);
 	else
 		forget(listener, caller);
@@ -183,7 +182,8 @@ static void listener_maintain(void *object, uint64_t)
 		listener_step(listener, true);
 }
 
-struct path *listener_open(struct host *host, const struct path_ops *ops, int (*admit)(struct path *path, int fd))
+struct path *listener_open(struct host *host, const struct path_ops *ops,
+			   int (*admit)(struct path *path, int fd, const struct hello *hello))
 {
 	static const struct source_handlers handlers = {.step = listener_step, .maintain = listener_maintain};
 	struct listener *listener = calloc(1, sizeof(*listener));

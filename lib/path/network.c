@@ -22,6 +22,7 @@ static int publish(struct host *host)
 		.identity = host->identity,
 		.tcp_port = (uint16_t)(advertised_port ?: port_of(host, PATH_TCP)),
 		.verbs_port = (uint16_t)port_of(host, PATH_VERBS),
+		.wants_departures = host->options.departures,
 	};
 	for (enum path_id id = 0; id < PATH_COUNT; id++)
 		contact.paths |= !!host->paths[id] << id;

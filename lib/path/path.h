@@ -46,6 +46,8 @@ struct host {
 	struct path *pinning;			/* The one that has pins, if any. */
 	int store_fd;				/* -1 if peers may not map it. */
 	bool inherited;				/* This is a forked child, in which the context is inert. */
+	/* For each hello that matches, with no lock held. Returns whether its origin wants a channel. */
+	bool (*greet)(struct host *host, const struct hello *hello);
 	/* Takes over an origin's new channel, even if it fails, and has it accepted. */
 	int (*adopt)(struct host *host, struct channel *channel);
 };
@@ -111,6 +113,7 @@ struct channel {
 	uint32_t moves_lost;
 
 	struct grant grant;
+	struct hello hello; /* Set before the first `establish`, or before `adopt`. */
 };
 
 /* A region, as its handle names it. */

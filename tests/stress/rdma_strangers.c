@@ -58,7 +58,8 @@ Standalone(rdma_strangers, get_no_queue_pair_while_peers_work)
 
 	check_ok(handle_decode(&target->handle, &fields));
 	check_ok(p2prma_remote_connect(queue, target->remote, PATIENCE_MS, NULL));
-	const struct offer true_offer = {.hello = {HELLO_MAGIC, fields.contact.identity}, .ring_size = 4 * KIB};
+	struct offer true_offer = {.ring_size = 4 * KIB};
+	hello_prove(&true_offer.hello, &fields.contact.identity);
 	struct footprint before = footprint_of(owner);
 	check_eq(request(&fields.contact, NULL, 0), RDMA_CM_EVENT_REJECTED);
 	check_eq(request(&fields.contact, http, strlen(http)), RDMA_CM_EVENT_REJECTED);
@@ -69,7 +70,7 @@ Standalone(rdma_strangers, get_no_queue_pair_while_peers_work)
 		if (i % 4 == 3)
 			fill_pattern(&offer, sizeof(offer), i);
 		else
-			((unsigned char *)&offer)[(i - i / 4) % sizeof(offer.hello)] ^= 1 << i % 8;
+			((unsigned char *)&offer)[(i - i / 4) % offsetof(struct hello, origin)] ^= 1 << i % 8;
 		check_eq(request(&fields.contact, &offer, sizeof(offer)), RDMA_CM_EVENT_REJECTED);
 		check_ok(outcome(queue, p2prma_put_signal(queue, target->remote, 0, &i, sizeof(i), 1)));
 	}

@@ -44,7 +44,7 @@ static struct scene scene_open(const char *owner_options)
 	scene.rig.queue = queue_open(scene.rig.context);
 	scene.target = target_open(&scene.rig, LENGTH, READ_WRITE);
 	check_ok(handle_decode(&scene.target->handle, &scene.fields));
-	scene.hello = (struct hello){HELLO_MAGIC, scene.fields.contact.identity};
+	hello_prove(&scene.hello, &scene.fields.contact.identity);
 	work_honestly(&scene, scene.rig.queue);
 	scene.before = footprint_of(scene.rig.owner);
 	return scene;
@@ -67,7 +67,7 @@ static int call_owner(const struct scene *scene)
 	int fd = socket(on_path("shm") ? AF_UNIX : AF_INET, SOCK_STREAM, 0);
 
 	check(fd >= 0);
-	uuid_format(&scene->hello.identity, stpcpy(local.sun_path + 1, "p2prma-"));
+	uuid_format(&scene->fields.contact.identity, stpcpy(local.sun_path + 1, "p2prma-"));
 	if (on_path("shm"))
 		check_ok(connect(fd, (struct sockaddr *)&local,
 				 offsetof(struct sockaddr_un, sun_path) + 1 + strlen(local.sun_path + 1)));
@@ -175,7 +175,7 @@ Standalone(strangers, a_hello_with_any_bit_wrong_gets_nothing)
 {
 	struct scene scene = scene_open(NULL);
 
-	for (size_t bit = 0; bit < 8 * sizeof(scene.hello); bit++) {
+	for (size_t bit = 0; bit < 8 * offsetof(struct hello, origin); bit++) {
 		struct hello hello = scene.hello;
 
 		((unsigned char *)&hello)[bit / 8] ^= 1 << bit % 8;

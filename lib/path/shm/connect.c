@@ -125,12 +125,13 @@ static int shm_accept(struct channel *channel)
 										     : 0;
 }
 
-static int shm_admit(struct path *path, int fd)
+static int shm_admit(struct path *path, int fd, const struct hello *hello)
 {
 	struct host *host = path->host;
 	struct shm_channel *shm = channel_open(host, fd);
 	if (!shm)
 		return fault(ENOMEM, "out of memory");
+	shm->channel.hello = *hello;
 	int status = send_memory(shm);
 	if (is_shortage(status)) {
 		shm->fd = -1;
@@ -169,13 +170,12 @@ static int shm_connect(struct path *path, const struct contact *contact, unsigne
 /* A full backlog gives -EAGAIN. No event tells of room, but a link that dials tries again twice a second. */
 static int call_owner(struct shm_channel *shm)
 {
-	const struct identity *owner = shm->uncalled;
 	struct sockaddr_un name;
-	socklen_t size = socket_name(owner, &name);
+	socklen_t size = socket_name(shm->uncalled, &name);
 	if (connect(shm->fd, (struct sockaddr *)&name, size))
 		return errno == ECONNREFUSED ? fault(ECONNREFUSED, "it is not on this host") : system_fault("connect");
 	shm->uncalled = nullptr;
-	return socket_send_hello(shm->fd, owner) ?: watch(shm);
+	return socket_send_hello(shm->fd, &shm->channel.hello) ?: watch(shm);
 }
 
 static int receive_memory(struct shm_channel *shm)

@@ -82,7 +82,6 @@ static int tcp_connect(struct path *path, const struct contact *contact, unsigne
 	struct tcp_channel *tcp = channel_open(path->host, fd);
 	if (!tcp)
 		return fault(ENOMEM, "out of memory");
-	tcp->owner = contact->identity;
 	tcp->channel.source = source;
 	tcp->channel.counters = counters;
 	int status = connect(fd, &where.any, size) && errno != EINPROGRESS
@@ -99,7 +98,7 @@ static int tcp_establish(struct channel *channel)
 {
 	struct tcp_channel *tcp = tcp_of(channel);
 	uint32_t magic;
-	int status = channel->reached ? 0 : socket_send_hello(tcp->fd, &tcp->owner);
+	int status = channel->reached ? 0 : socket_send_hello(tcp->fd, &channel->hello);
 	/* An owner drops a caller that is stopped before its hello. */
 	channel->reached = !status || errno == EPIPE || errno == ECONNRESET;
 	status = status ?: tcp_receive(channel, sizeof(magic));
@@ -117,11 +116,13 @@ static int tcp_accept(struct channel *channel)
 	return loop_watch(&channel->host->loop, tcp_of(channel)->fd, EPOLLONESHOT, channel->source);
 }
 
-static int tcp_admit(struct path *path, int fd)
+static int tcp_admit(struct path *path, int fd, const struct hello *hello)
 {
 	struct tcp_channel *tcp = channel_open(path->host, fd);
-	if (tcp)
+	if (tcp) {
+		tcp->channel.hello = *hello;
 		path->host->adopt(path->host, &tcp->channel);
+	}
 	return 0;
 }
 

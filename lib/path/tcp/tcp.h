@@ -27,7 +27,6 @@ struct tcp_channel {
 	uint64_t quiet_until; /* Or 0. */
 	bool streaming;
 	bool congested; /* The socket did not take all of the last send. */
-	struct identity owner;
 	unsigned armed;
 	unsigned looks; /* Since it was last armed. At UNWATCHED_AFTER, the socket leaves epoll. */
 	bool used, resident, silent;

@@ -241,7 +241,7 @@ static int watch(struct verbs_channel *verbs)
 static int make_offer(struct verbs_channel *verbs, unsigned reads)
 {
 	struct offer offer = {
-		.hello = {.magic = verbs->owner ? WELCOME_MAGIC : HELLO_MAGIC, .identity = verbs->identity},
+		.hello = verbs->owner ? (struct hello){.magic = WELCOME_MAGIC} : verbs->channel.hello,
 		.ring_size = (uint32_t)verbs->outbound.size,
 		.ring_rkey = verbs->inbound_mr->rkey,
 		.resuming = verbs->state == RESUMING,
@@ -375,7 +375,6 @@ int verbs_connect(struct path *path, const struct contact *contact, unsigned way
 		return status;
 	verbs->channel.source = source;
 	verbs->channel.counters = counters;
-	verbs->identity = contact->identity;
 	address_to_socket(&here.address, 0, &verbs->here);
 	address_to_socket(&there, contact->verbs_port, &verbs->there);
 	status = getrandom(&verbs->token, sizeof(verbs->token), 0) < 0 ? system_fault("draw random bytes")
@@ -413,10 +412,13 @@ static int pass_on(struct verbs_path *path, struct cm_event *request)
 	    !address_equals(&local.address, &called) || request->id->verbs->device != path->device->device)
 		return fault(EACCES, "it lacks this context's secret, or called another address");
 	if (!request->offer.resuming) {
+		if (!host->greet(host, &request->offer.hello))
+			return fault(ECONNRESET, "it is leaving");
 		int status = channel_open(path, true, &verbs);
 		if (status)
 			return status;
 		verbs->request = request;
+		verbs->channel.hello = request->offer.hello;
 		verbs->token = request->offer.token;
 		if ((status = host->adopt(host, &verbs->channel)))
 			path_report_refusal(&path->path, status);

@@ -117,7 +117,6 @@ struct verbs_channel {
 	struct rdma_event_channel *events;
 	struct rdma_cm_id *id, *old_id;
 	union socket_address here, there;
-	struct identity identity;
 	uint64_t token;		  /* Names the channel when it resumes. */
 	struct deadline deadline; /* For replacing a queue pair. */
 	uint64_t probed_at;
