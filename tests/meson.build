@@ -2,7 +2,6 @@
 if get_option('tests').disable_auto_if(meson.is_subproject()).disabled()
   subdir_done()
 endif
-fs = import('fs')
 
 # The suite 'packaging' makes builds of its own and takes minutes, so it runs only when named.
 add_test_setup('quick', exclude_suites: ['packaging'], is_default: true)
@@ -14,9 +13,7 @@ test(
 )
 
 foreach folder : ['fuzz', 'model', 'packaging', 'tools']
-  if fs.is_file(folder / 'meson.build')
-    subdir(folder)
-  endif
+  subdir(folder)
 endforeach
 
 # Callbacks need not use every argument.
@@ -42,8 +39,9 @@ harness_dep = declare_dependency(dependencies: [bare_harness_dep, p2prma_dep])
 # For tests that include headers from lib/.
 harness_internal_dep = declare_dependency(dependencies: [bare_harness_dep, p2prma_internal_dep])
 
-# For every program of the harness: test(NAME, program, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test).
-# Whatever needs an RDMA device belongs to the suite 'verbs'.
+# Each folder adds its programs here, as {'name', 'program', 'paths'} and perhaps 'suites' or 'serial'. The loop at the
+# end makes the test NAME-PATH, in the suite PATH, for each path. Whatever needs an RDMA device is in the suite 'verbs'.
+harness_programs = []
 harness_test = {'protocol': 'tap', 'timeout': 300}
 every_path = ['shm', 'tcp', 'verbs']
 
@@ -69,19 +67,26 @@ programs = {
 }
 foreach name, paths : programs
   harness = name == 'altered_handles' ? harness_internal_dep : harness_dep
-  program = executable(name, name + '.c', dependencies: harness)
-  foreach path : paths
-    test(name + '-' + path, program, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test)
+  harness_programs += {'name': name, 'program': executable(name, name + '.c', dependencies: harness), 'paths': paths}
+endforeach
+
+foreach folder : ['cuda', 'failures', 'memory', 'promises', 'providers', 'stress']
+  subdir(folder)
+endforeach
+
+foreach entry : harness_programs
+  foreach path : entry['paths']
+    test(
+      entry['name'] + '-' + path,
+      entry['program'],
+      suite: [path] + entry.get('suites', []),
+      env: {'TEST_PATH': path},
+      is_parallel: not entry.get('serial', false),
+      kwargs: harness_test,
+    )
   endforeach
 endforeach
 
-foreach folder : ['failures', 'memory', 'promises', 'providers', 'stress']
-  if fs.is_file(folder / 'meson.build')
-    subdir(folder)
-  endif
-endforeach
-
-subdir('cuda')
 test(
   'advice',
   executable('advice', 'advice.c', dependencies: [harness_dep, cuda_dep]),

@@ -22,9 +22,7 @@ foreach name, details : cuda_programs
     link_with: stand_in,
     dependencies: [harness_internal_dep, cuda_dep],
   )
-  foreach path : details['paths']
-    test(name + '-' + path, program, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test)
-  endforeach
+  harness_programs += {'name': name, 'program': program, 'paths': details['paths']}
 endforeach
 
 if is_variable('lossy_perf')

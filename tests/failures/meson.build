@@ -16,7 +16,5 @@ failure_programs = {
 }
 foreach name, paths : failure_programs
   program = executable(name, name + '.c', dependencies: failures_dep)
-  foreach path : paths
-    test('failures-' + name + '-' + path, program, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test)
-  endforeach
+  harness_programs += {'name': 'failures-' + name, 'program': program, 'paths': paths}
 endforeach

@@ -7,9 +7,7 @@ memory_programs = {
 }
 foreach name, paths : memory_programs
   program = executable(name, name + '.c', 'inspect.c', dependencies: harness_internal_dep)
-  foreach path : paths
-    test(name + '-' + path, program, suite: [path, 'no_sanitizer'], env: {'TEST_PATH': path}, kwargs: harness_test)
-  endforeach
+  harness_programs += {'name': name, 'program': program, 'paths': paths, 'suites': ['no_sanitizer']}
 endforeach
 
 test('intervals', executable('intervals', 'intervals.c', dependencies: harness_internal_dep), suite: 'shm', kwargs: harness_test)

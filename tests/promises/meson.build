@@ -11,7 +11,5 @@ promises = {
 }
 foreach name, paths : promises
   program = executable(name, name + '.c', dependencies: harness_dep)
-  foreach path : paths
-    test('promises-' + name + '-' + path, program, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test)
-  endforeach
+  harness_programs += {'name': 'promises-' + name, 'program': program, 'paths': paths}
 endforeach

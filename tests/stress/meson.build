@@ -15,16 +15,13 @@ if verbs_found
 endif
 foreach name, details : stress_programs
   program = executable(name, name + '.c', details.get('sources', []), dependencies: harness_internal_dep)
-  foreach path : details.get('paths', every_path)
-    test(
-      name + '-' + path,
-      program,
-      suite: details.get('measures', false) ? [path, 'no_sanitizer'] : path,
-      env: {'TEST_PATH': path},
-      is_parallel: name != 'huge',
-      kwargs: harness_test,
-    )
-  endforeach
+  harness_programs += {
+    'name': name,
+    'program': program,
+    'paths': details.get('paths', every_path),
+    'suites': details.get('measures', false) ? ['no_sanitizer'] : [],
+    'serial': name == 'huge',
+  }
 endforeach
 
 small_puts = ''
