@@ -20,10 +20,21 @@ static unsigned size_class(size_t length)
 	return length <= CACHE_LINE ? 0 : 64 - (unsigned)__builtin_clzll((length - 1) / CACHE_LINE);
 }
 
+static size_t block_size(const struct block *block)
+{
+	return block->range.end - block->range.start;
+}
+
+/* In its segment. */
+static size_t block_start(const struct block *block)
+{
+	return block_offset(block) - block->home->segment.offset;
+}
+
 /* The smallest block keeps a whole page resident. */
 static size_t cache_cost(const struct block *block)
 {
-	return MAX(block->size, page_size());
+	return MAX(block_size(block), page_size());
 }
 
 static bool can_map(size_t size, int protection, int flags)
@@ -48,7 +59,7 @@ static bool malloc_would_grant(const struct arena *arena, size_t size)
 	return can_map(size, PROT_WRITE, 0) && (can_map(sum, PROT_WRITE, MAP_NORESERVE) || !can_map(sum, PROT_NONE, 0));
 }
 
-static int add_segment(struct arena *arena, enum pool pool, size_t size)
+static int add_segment(struct arena *arena, enum segment_use use, size_t size)
 {
 	if (!malloc_would_grant(arena, size))
 		return fault(ENOMEM, "the system refuses %zu more bytes of memory; check free, ulimit -v and ulimit -d",
@@ -62,14 +73,14 @@ static int add_segment(struct arena *arena, enum pool pool, size_t size)
 		return status;
 	}
 	arena->mapped += size;
-	LIST_INSERT_HEAD(&arena->pools[pool], home, in_pool);
+	LIST_INSERT_HEAD(&arena->segments[use], home, in_arena);
 	return 0;
 }
 
 static void forget_segment(struct arena *arena, struct arena_segment *home)
 {
 	arena->mapped -= home->segment.size;
-	LIST_REMOVE(home, in_pool);
+	LIST_REMOVE(home, in_arena);
 	extents_close(home->free);
 	free(home);
 }
@@ -77,10 +88,11 @@ static void forget_segment(struct arena *arena, struct arena_segment *home)
 static void free_block(struct arena *arena, struct block *block)
 {
 	struct arena_segment *home = block->home;
-	size_t page = page_size(), start = block->start, end = start + block->size;
-	if (block->size < page)
-		memset(block_address(block), 0, block->size);
-	const struct interval *extent = extents_give(&home->free, start, block->size);
+	size_t page = page_size(), start = block_start(block), end = start + block_size(block);
+	if (block_size(block) < page)
+		memset(block_address(block), 0, block_size(block));
+	const struct interval *extent = extents_give(&home->free, start, block_size(block));
+	intervals_remove(&arena->blocks, &block->range);
 	free(block);
 	if (extent && extent->end - extent->start == home->segment.size) {
 		store_unmap(arena->store, &home->segment);
@@ -104,7 +116,8 @@ static struct block *pop(struct block_list *list)
 
 void arena_retire(struct arena *arena, struct block *block)
 {
-	SLIST_INSERT_HEAD(&arena->retired, block, in_list);
+	if (!--block->holders)
+		SLIST_INSERT_HEAD(&arena->retired, block, in_list);
 }
 
 static struct block *uncache(struct arena *arena, unsigned class)
@@ -118,7 +131,7 @@ static void retire_cache(struct arena *arena, unsigned kept_classes)
 {
 	for (unsigned class = 0; class < CACHED_CLASSES; class++)
 		for (struct block *block; !(kept_classes >> class & 1) && (block = uncache(arena, class));)
-			arena_retire(arena, block);
+			SLIST_INSERT_HEAD(&arena->retired, block, in_list);
 }
 
 void arena_age(struct arena *arena)
@@ -130,7 +143,7 @@ void arena_age(struct arena *arena)
 bool arena_trim(struct arena *arena)
 {
 	struct block *block = SLIST_FIRST(&arena->retired);
-	if (block && block->size - block->discarded > PAGES_STEP) {
+	if (block && block_size(block) - block->discarded > PAGES_STEP) {
 		store_discard(arena->store->fd, block_offset(block) + block->discarded, PAGES_STEP);
 		block->discarded += PAGES_STEP;
 	} else if (block) {
@@ -139,37 +152,34 @@ bool arena_trim(struct arena *arena)
 	return block;
 }
 
-/* Finds room for a block that has its size. */
-static int place(struct arena *arena, struct block *block)
+static int place(struct arena *arena, size_t length, struct arena_segment **home, uint64_t *start)
 {
 	while (arena_trim(arena))
 		;
-	enum pool pool = block->size < page_size()	   ? POOL_LINES
-			 : block->size <= POOLED_BLOCK_MAX ? POOL_PAGES
-							   : POOL_HUGE;
-	size_t least = align_up(block->size, page_size()), size = SEGMENT_MIN;
-	if (pool != POOL_HUGE) {
-		LIST_FOREACH(block->home, &arena->pools[pool], in_pool) {
-			if (extents_take(&block->home->free, block->size, &block->start))
+	enum segment_use use = length < page_size() ? FOR_LINES : length <= POOLED_BLOCK_MAX ? FOR_PAGES : FOR_HUGE;
+	size_t least = align_up(length, page_size()), size = SEGMENT_MIN;
+	if (use != FOR_HUGE) {
+		LIST_FOREACH(*home, &arena->segments[use], in_arena) {
+			if (extents_take(&(*home)->free, length, start))
 				return 0;
-			size = MIN(size + block->home->segment.size, SEGMENT_MAX);
+			size = MIN(size + (*home)->segment.size, SEGMENT_MAX);
 		}
 	}
 	/* Near a limit, a smaller segment may still be had. */
 	int status;
-	while ((status = add_segment(arena, pool, MAX(size, least))) && size > least)
+	while ((status = add_segment(arena, use, MAX(size, least))) && size > least)
 		size = align_down(size / 2, page_size());
-	block->home = LIST_FIRST(&arena->pools[pool]);
-	return status ?: extents_take(&block->home->free, block->size, &block->start) ? 0 : -ENOMEM;
+	*home = LIST_FIRST(&arena->segments[use]);
+	return status ?: extents_take(&(*home)->free, length, start) ? 0 : -ENOMEM;
 }
 
 /* A core dump faults in all that it has, so it gets only as much of a segment as has been used. */
 static void include_in_dumps(const struct block *block)
 {
 	struct arena_segment *home = block->home;
-	if (block->start + block->size <= home->dumped)
+	if (block_start(block) + block_size(block) <= home->dumped)
 		return;
-	size_t end = MIN(align_up(block->start + block->size, MIB), home->segment.size);
+	size_t end = MIN(align_up(block_start(block) + block_size(block), MIB), home->segment.size);
 	madvise(home->segment.address + home->dumped, end - home->dumped, MADV_DODUMP);
 	home->dumped = end;
 }
@@ -177,39 +187,58 @@ static void include_in_dumps(const struct block *block)
 int arena_take(struct arena *arena, size_t length, struct block **taken)
 {
 	bool cacheable = length <= CACHED_BLOCK_MAX;
-	if (cacheable && (*taken = uncache(arena, size_class(length))))
+	if (cacheable && (*taken = uncache(arena, size_class(length)))) {
+		(*taken)->holders = 1;
 		return 0;
+	}
 	ptrdiff_t padded;
 	if (ckd_add(&padded, length, page_size() - 1))
 		return fault(ENOMEM, "%zu bytes are more than an address space has", length);
 	struct block *block = calloc(1, sizeof(*block));
 	if (!block)
 		return fault(ENOMEM, "out of memory");
-	block->size = cacheable ? (size_t)CACHE_LINE << size_class(length) : align_down((size_t)padded, page_size());
-	int status = place(arena, block);
+	uint64_t start;
+	size_t size = cacheable ? (size_t)CACHE_LINE << size_class(length) : align_down((size_t)padded, page_size());
+	int status = place(arena, size, &block->home, &start);
 	if (status && arena->cached) {
 		retire_cache(arena, 0);
-		status = place(arena, block);
+		status = place(arena, size, &block->home, &start);
 	}
 	if (status) {
 		free(block);
 		return status;
 	}
+	block->range.start = (uintptr_t)block->home->segment.address + start;
+	block->range.end = block->range.start + size;
+	block->holders = 1;
+	intervals_insert(&arena->blocks, &block->range);
 	include_in_dumps(block);
 	*taken = block;
 	return 0;
 }
 
+struct block *arena_hold(struct arena *arena, const char *address, size_t length)
+{
+	struct interval *range = intervals_containing(arena->blocks, (uintptr_t)address, (uintptr_t)address + length);
+	struct block *block = range ? container_of(range, struct block, range) : nullptr;
+	if (!block || !block->holders)
+		return nullptr;
+	block->holders++;
+	return block;
+}
+
 void arena_give(struct arena *arena, struct block *block)
 {
-	if (block->size > CACHED_BLOCK_MAX || arena->cached + cache_cost(block) > CACHE_MAX) {
+	if (--block->holders)
+		return;
+	if (block_size(block) > CACHED_BLOCK_MAX || arena->cached + cache_cost(block) > CACHE_MAX) {
 		free_block(arena, block);
 		return;
 	}
-	memset(block_address(block), 0, block->size);
+	memset(block_address(block), 0, block_size(block));
 	arena->cached += cache_cost(block);
-	arena->busy_classes |= 1U << size_class(block->size);
-	SLIST_INSERT_HEAD(&arena->cache[size_class(block->size)], block, in_list);
+	arena->busy_classes |= 1U << size_class(block_size(block));
+	SLIST_INSERT_HEAD(&arena->cache[size_class(block_size(block))], block, in_list);
 }
 
 void arena_close(struct arena *arena)
@@ -217,9 +246,9 @@ void arena_close(struct arena *arena)
 	retire_cache(arena, 0);
 	while (arena_trim(arena))
 		;
-	for (enum pool pool = 0; pool < POOL_COUNT; pool++) {
-		for (struct arena_segment *home = LIST_FIRST(&arena->pools[pool]), *next; home; home = next) {
-			next = LIST_NEXT(home, in_pool);
+	for (enum segment_use use = 0; use < SEGMENT_USES; use++) {
+		for (struct arena_segment *home = LIST_FIRST(&arena->segments[use]), *next; home; home = next) {
+			next = LIST_NEXT(home, in_arena);
 			munmap(home->segment.address, home->segment.size);
 			forget_segment(arena, home);
 		}

@@ -22,7 +22,7 @@ static bool trim_step(void *object, bool)
 	struct owner *owner = object;
 	if (!try_regions_lock(owner))
 		return false;
-	bool worked = arena_trim(&owner->arena);
+	bool worked = heap_trim(&owner->heap) || arena_trim(&owner->arena);
 	pthread_mutex_unlock(&owner->regions_lock);
 	return worked;
 }
@@ -39,6 +39,7 @@ static void retire_idle_memory(void *object, uint64_t)
 		return;
 	regions_check_viewed(owner, VIEW_CHECKS_MAX);
 	arena_age(&owner->arena);
+	heap_age(&owner->heap);
 	pthread_mutex_unlock(&owner->regions_lock);
 	if (trim_step(owner, false))
 		loop_heat(&owner->host->loop, owner->trimmer, true);
@@ -58,7 +59,7 @@ int owner_open(struct owner *owner, struct host *host)
 	TAILQ_INIT(&owner->spares);
 	owner->lock = owner->regions_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	owner->gpu_regions_lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-	int status = store_open(&owner->store);
+	int status = store_open(&owner->store) ?: heap_open(&owner->heap, &owner->arena);
 	if (status || !(owner->trimmer = loop_add(&host->loop, &handlers, owner)))
 		return status ?: -ENOMEM;
 	source_unlock(owner->trimmer);
@@ -97,6 +98,7 @@ void owner_close(struct owner *owner)
 	inbox_close(&owner->inbox);
 	gpus_close(owner->gpus);
 	regions_check_viewed(owner, UINT_MAX);
+	heap_close(&owner->heap);
 	arena_close(&owner->arena);
 	TAILQ_CONCAT(&owner->spares, &owner->viewed, in_owner);
 	for (p2prma_region *region = TAILQ_FIRST(&owner->spares), *next; region; region = next) {

@@ -4,7 +4,7 @@
 
 #include "base/descriptor.h"
 #include "gpu/gpu.h"
-#include "memory/arena.h"
+#include "memory/heap.h"
 #include "memory/share.h"
 #include "memory/slots.h"
 #include "owner/inbox.h"
@@ -23,6 +23,7 @@ struct owner {
 	/* May be held for long, so the loop waits for it only briefly. It comes before `lock` and the origin's. */
 	pthread_mutex_t regions_lock;
 	struct arena arena;
+	struct heap heap;
 	struct shares shares;
 	struct gpu *gpus;
 	TAILQ_HEAD(region_list, p2prma_region) regions; /* Oldest first. */
@@ -49,7 +50,7 @@ struct p2prma_region {
 	struct p2prma_region *parent;
 	struct pin *_Atomic pin;
 	/* A slice has neither. */
-	struct block *block; /* An allocated region's memory, or the IPC handle to device memory. */
+	struct block *block; /* The one that its memory is in, or that has the IPC handle to its device memory. */
 	struct region_range *range;
 	uint32_t index;
 	atomic_uint slices;

@@ -99,8 +99,12 @@ static int adopt(struct owner *owner, p2prma_region *region, bool share_pages)
 	region->flags |= (unsigned)kind << HANDLE_KIND_SHIFT;
 	if (kind == P2PRMA_MEMORY_DEVICE && owner->host->paths[PATH_SHM])
 		ipc_export(region);
-	if (kind == P2PRMA_MEMORY_HOST && share_pages && owner->host->paths[PATH_SHM])
+	if (!slot->gpu && slot->length && (region->block = arena_hold(&owner->arena, slot->address, slot->length))) {
+		slot->segment = region->block->home->segment;
+		region->flags |= HANDLE_SHARED;
+	} else if (kind == P2PRMA_MEMORY_HOST && share_pages && owner->host->paths[PATH_SHM]) {
 		region_share_pages(region);
+	}
 	return 0;
 }
 
@@ -127,8 +131,9 @@ static int region_install(struct owner *owner, const struct plan *plan, p2prma_r
 		region_give(owner, region);
 		return status;
 	}
-	store_relaxed(&slot->flags, (region->flags & RIGHTS_MASK) | (slot->gpu ? SLOT_GPU : 0) |
-					    (region->flags & (HANDLE_ALLOCATED | HANDLE_GPU) ? SLOT_WRITABLE : 0));
+	store_relaxed(&slot->flags,
+		      (region->flags & RIGHTS_MASK) | (slot->gpu ? SLOT_GPU : 0) |
+			      (region->block || region->flags & (HANDLE_ALLOCATED | HANDLE_GPU) ? SLOT_WRITABLE : 0));
 	slot_publish(slot, region->key);
 	TAILQ_INSERT_TAIL(&owner->regions, region, in_owner);
 	owner->unindexed = owner->unindexed ?: region;

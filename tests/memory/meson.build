@@ -1,6 +1,7 @@
 # They count a process's pages and mappings, or limit its address space, all of which a sanitizer would upset.
 memory_programs = {
   'allocation': ['shm'],
+  'heap': ['shm'],
   'first_write': ['shm', 'tcp'],
   'sharing': ['shm'],
   'views': ['shm'],
@@ -11,3 +12,8 @@ foreach name, paths : memory_programs
 endforeach
 
 test('intervals', executable('intervals', 'intervals.c', dependencies: harness_internal_dep), suite: 'shm', kwargs: harness_test)
+
+enclosed = executable('enclosed', 'enclosed.c', dependencies: harness_dep)
+foreach path : every_path
+  test('enclosed-' + path, enclosed, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test)
+endforeach
