@@ -679,7 +679,7 @@ int p2prma_queue_poll(p2prma_queue *queue, p2prma_completion *completions, size_
 /**
  * @brief Gives a descriptor that is readable while the queue has completions, or has room again after -EAGAIN.
  *
- * The news of room lasts until the next p2prma_submit() or p2prma_queue_poll().
+ * The news of room lasts until the next p2prma_queue_poll(), or p2prma_submit() to the owner that had none.
  *
  * @param queue The queue.
  * @return A level-triggered descriptor for epoll. It is the library's own: don't read or close it.

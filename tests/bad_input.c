@@ -166,7 +166,7 @@ Scenario(bad_input, descriptors, BOTH_MEMORIES)
 		 EINVAL,
 		 "misaligned"},
 		{{.action = P2PRMA_PUT, .count = 8, .reserved = {1}}, EINVAL, "reserved"},
-		{{.action = P2PRMA_PUT, .count = 8, .reserved = {[3] = 1}}, EINVAL, "reserved"},
+		{{.action = P2PRMA_PUT, .count = 8, .reserved = {[1] = 1}}, EINVAL, "reserved"},
 		{{.action = P2PRMA_PUT, .count = 8, .notice = local, .notice_length = P2PRMA_NOTICE_MAX + 1},
 		 EINVAL,
 		 "the most is"},

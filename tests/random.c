@@ -8,6 +8,7 @@
 #define LENGTH (160 * KIB)
 #define BATCH 48
 #define PLACES 4
+#define PIECES 12
 
 /* A region or slice, and what it should hold. */
 struct place {
@@ -19,7 +20,12 @@ struct place {
 /* An operation in flight, and its twin, whose buffers the model has already filled. */
 struct pending {
 	p2prma_op op, twin;
-	const unsigned char *first, *end; /* In the shadow. */
+	p2prma_piece pieces[PIECES];
+	struct span {
+		const unsigned char *first, *end; /* In the shadows. */
+	} spans[PIECES];
+	char *local;
+	size_t span_count, local_size, previous_size;
 	bool completed;
 };
 
@@ -28,7 +34,7 @@ struct trial {
 	uint64_t random, notices_sent, notices_seen;
 	struct place places[PLACES];
 	struct pending pending[BATCH];
-	size_t count, fenced, fences;
+	size_t count, fenced, fences, lists;
 	unsigned actions_tried; /* A bit for each. */
 };
 
@@ -115,7 +121,7 @@ static bool post_simply(p2prma_queue *queue, const p2prma_op *op)
 	bool word = op->type == P2PRMA_U64 && op->count == 1 && !op->signal_add;
 	const uint64_t *operand = op->local, *expected = op->expected;
 
-	if (op->cookie || op->notice || op->rows > 1)
+	if (op->cookie || op->notice || op->rows > 1 || op->pieces)
 		return false;
 	if (op->action == P2PRMA_PUT && op->signal_add)
 		check_ok(p2prma_put_signal(queue, op->remote, op->offset, op->local, length, op->signal_add));
@@ -134,16 +140,89 @@ static bool post_simply(p2prma_queue *queue, const p2prma_op *op)
 	return true;
 }
 
+static bool touches(const struct pending *pending, struct span span)
+{
+	for (size_t i = 0; i < pending->span_count; i++)
+		if (pending->spans[i].first < span.end && span.first < pending->spans[i].end)
+			return true;
+	return false;
+}
+
 /* Only operations that touch the same bytes get a fence between them; the rest may run in any order. */
 static void fence_if_needed(struct trial *trial, const struct pending *next)
 {
-	for (size_t i = trial->fenced; i < trial->count; i++)
-		if (trial->pending[i].first < next->end && next->first < trial->pending[i].end) {
+	for (size_t i = trial->fenced * next->span_count; i < trial->count * next->span_count; i++)
+		if (touches(&trial->pending[i / next->span_count], next->spans[i % next->span_count])) {
 			check_ok(p2prma_fence(trial->queue));
 			trial->fenced = trial->count;
 			trial->fences++;
 			return;
 		}
+}
+
+static void make_single(struct trial *trial, struct pending *pending, const struct place *place, uint64_t seed)
+{
+	p2prma_op *op = &pending->op;
+
+	*op = pending->twin = random_shape(trial, place->target->length);
+	give_buffers(op, place->shadow, seed);
+	give_buffers(&pending->twin, place->shadow, seed);
+	model_apply(&pending->twin, place->shadow);
+	pending->spans[0] = (struct span){place->shadow + op->offset, place->shadow + op->offset + extent(op, op->remote_stride)};
+	pending->span_count = 1;
+	pending->local = op->local;
+	pending->local_size = extent(op, op->local_stride);
+	pending->previous_size = extent(op, 0);
+}
+
+/* Its pieces don't overlap, as they have no order. Their local buffers are one allocation, filled from the end. */
+static void make_list(struct trial *trial, struct pending *pending, const struct place *own, uint64_t seed)
+{
+	p2prma_op kind, *op = &pending->op;
+	const struct place *places[PIECES];
+	size_t bytes = 0;
+
+	while ((kind = random_shape(trial, LENGTH)).action == P2PRMA_COMPARE_SWAP)
+		;
+	*op = (p2prma_op){.action = kind.action, .type = kind.type, .pieces = pending->pieces};
+	size_t size = element_size(op->type);
+	pending->span_count = 0;
+	for (size_t tries = below(trial, PIECES + 1); tries; tries--) {
+		const struct place *place = below(trial, 2) ? own : &trial->places[below(trial, PLACES)];
+		size_t count = below(trial, 10) ? below(trial, below(trial, 8) ? 2 * kind.count / 8 + 2 : 40000 / size) : 0;
+		size_t offset = below(trial, place->target->length / size - count + 1) * size;
+		struct span span = {place->shadow + offset, place->shadow + offset + count * size};
+
+		if (touches(pending, span))
+			continue;
+		places[op->piece_count] = place;
+		pending->spans[pending->span_count++] = span;
+		pending->pieces[op->piece_count++] = (p2prma_piece){place == own && seed & 2 ? NULL : place->target->remote, offset, NULL, count};
+		bytes += count * size;
+	}
+	bool fetches = op->action >= P2PRMA_LOAD && seed & 1;
+	pending->local_size = pending->previous_size = bytes;
+	pending->local = patterned(bytes + 1, seed);
+	pending->twin = (p2prma_op){.local = patterned(bytes + 1, seed), .previous = fetches ? patterned(bytes + 1, seed) : NULL};
+	op->previous = fetches ? patterned(bytes + 1, seed) : NULL;
+	for (size_t i = 0, done = 0; i < op->piece_count; done += pending->pieces[i++].count * size) {
+		p2prma_piece *piece = &pending->pieces[i];
+		size_t at = bytes - done - piece->count * size;
+
+		piece->local = pending->local + at;
+		model_apply(&(p2prma_op){.action = op->action, .type = op->type, .offset = piece->offset, .count = piece->count,
+			.local = (char *)pending->twin.local + at, .previous = fetches ? (char *)pending->twin.previous + done : NULL}, places[i]->shadow);
+	}
+	trial->lists++;
+}
+
+static void *numbered_notice(uint64_t number, size_t *length)
+{
+	static char bytes[P2PRMA_NOTICE_MAX];
+
+	*length = number % 3 ? sizeof(number) : 1 + number * 997 % P2PRMA_NOTICE_MAX;
+	fill_pattern(bytes, *length, number);
+	return bytes;
 }
 
 static void post_one(struct trial *trial)
@@ -154,22 +233,17 @@ static void post_one(struct trial *trial)
 	p2prma_op *op = &pending->op;
 	int accepted;
 
-	*op = pending->twin = random_shape(trial, place->target->length);
-	give_buffers(op, place->shadow, seed);
-	give_buffers(&pending->twin, place->shadow, seed);
-	model_apply(&pending->twin, place->shadow);
-	pending->first = place->shadow + op->offset;
-	pending->end = pending->first + extent(op, op->remote_stride);
+	if (below(trial, 6))
+		make_single(trial, pending, place, seed);
+	else
+		make_list(trial, pending, place, seed);
 	op->remote = place->target->remote;
 	op->signal_add = below(trial, 5) ? 0 : below(trial, 1000);
 	place->signal += op->signal_add;
 	op->cookie = below(trial, 3) ? NULL : pending;
 	pending->completed = !op->cookie;
-	if (!below(trial, 8)) {
-		trial->notices_sent++;
-		op->notice = &trial->notices_sent;
-		op->notice_length = sizeof(trial->notices_sent);
-	}
+	if (!below(trial, 8))
+		op->notice = numbered_notice(++trial->notices_sent, &op->notice_length);
 	fence_if_needed(trial, pending);
 	trial->count++;
 	trial->actions_tried |= 1U << (op->action - P2PRMA_PUT);
@@ -188,17 +262,21 @@ static void settle(struct trial *trial, struct peer *owner)
 	take_completions(trial, 0);
 	for (struct pending *pending = trial->pending; pending < trial->pending + trial->count; pending++) {
 		check(pending->completed);
-		check_bytes(pending->op.local, pending->twin.local, extent(&pending->op, pending->op.local_stride));
+		check_bytes(pending->local, pending->twin.local, pending->local_size);
 		if (pending->op.previous)
-			check_bytes(pending->op.previous, pending->twin.previous, extent(&pending->op, 0));
+			check_bytes(pending->op.previous, pending->twin.previous, pending->previous_size);
+		pending->op.local = pending->local;
 		free_buffers(&pending->op);
 		free_buffers(&pending->twin);
 	}
 	trial->count = trial->fenced = 0;
 	while (trial->notices_seen < trial->notices_sent) {
-		trial->notices_seen++;
+		size_t length;
+		const void *expected = numbered_notice(++trial->notices_seen, &length);
+
 		check_eq(peer_receive(owner, &notice, 0), 1);
-		check_bytes(notice.bytes, &trial->notices_seen, sizeof(trial->notices_seen));
+		check_eq(notice.length, length);
+		check_bytes(notice.bytes, expected, length);
 	}
 	for (struct place *place = trial->places; place < trial->places + PLACES; place++) {
 		target_expect(place->target, 0, place->shadow, place->target->length);
@@ -208,7 +286,7 @@ static void settle(struct trial *trial, struct peer *owner)
 
 static bool has_tried_everything(const struct trial *trial)
 {
-	return trial->actions_tried == (2U << (P2PRMA_XOR - P2PRMA_PUT)) - 1 && trial->fences && trial->notices_sent;
+	return trial->actions_tried == (2U << (P2PRMA_XOR - P2PRMA_PUT)) - 1 && trial->fences && trial->notices_sent >= 3 && trial->lists;
 }
 
 Scenario(random, operations_match_a_shadow_copy, ANY_OWNER)

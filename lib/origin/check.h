@@ -105,7 +105,7 @@ static always_inline_ int check(struct owner *owner, const p2prma_op *op, bool s
 	const char *objection = action_objection(op->action, op->type);
 	if (unlikely(objection))
 		return refuse(EINVAL, "%s (action %u, type %u)", objection, op->action, op->type);
-	if (unlikely(op->reserved[0] | op->reserved[1] | (uintptr_t)op->pieces | op->piece_count))
+	if (unlikely(op->reserved[0] | op->reserved[1]))
 		return refuse(EINVAL, "the descriptor's reserved fields must be zero");
 	if (unlikely(!op->remote))
 		return refuse(EINVAL, "the remote is NULL");
@@ -125,5 +125,10 @@ static always_inline_ int check(struct owner *owner, const p2prma_op *op, bool s
 		       ?: check_buffers(owner, op, &operation->tile, local_extent, explain)
 				  ?: check_target(operation, explain);
 }
+
+struct list;
+
+/* In the place of `check`, for a descriptor that has either of the fields of a list. The operation is its end. */
+int check_list(struct owner *owner, const p2prma_op *op, struct operation *operation, struct list *list);
 
 #undef refuse

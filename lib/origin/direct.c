@@ -81,6 +81,15 @@ static bool spans_copy(struct spans *spans)
 	return whole;
 }
 
+/* Leaves the vectors uninitialised, for their size. */
+static void spans_start(struct spans *spans, const p2prma_remote *remote, bool get)
+{
+	spans->remote = remote;
+	spans->get = get;
+	spans->count = 0;
+	spans->bytes = 0;
+}
+
 static bool spans_add(struct spans *spans, size_t offset, char *local, size_t length)
 {
 	if (!length)
@@ -107,11 +116,8 @@ static bool move_row(struct spans *spans, size_t offset, char *local, size_t len
 
 static never_inline bool move_tile(const p2prma_remote *remote, size_t offset, const struct tile *tile)
 {
-	struct spans spans; /* Not initialised as a whole, for its size. */
-	spans.remote = remote;
-	spans.get = tile->action == P2PRMA_GET;
-	spans.count = 0;
-	spans.bytes = 0;
+	struct spans spans;
+	spans_start(&spans, remote, tile->action == P2PRMA_GET);
 	for (size_t row = 0; row < tile->rows; row++)
 		if (!move_row(&spans, offset + row * tile->remote_stride, tile->local + row * tile->local_stride,
 			      tile->width))
@@ -134,6 +140,29 @@ void direct_leave(_Atomic uint64_t *hazard, const p2prma_remote *remote)
 	slot_leave(remote->slot, remote->target.key);
 }
 
+/* Once the owner has died, what was read may be worthless. */
+static int confirm_life(const p2prma_remote *remote, int status)
+{
+	atomic_thread_fence(memory_order_acquire); /* Pairs with the system calls of store_free_unviewed. */
+	return status ?: owner_lives(remote) ? 0 : direct_fault(remote);
+}
+
+int direct_move(_Atomic uint64_t *hazard, const p2prma_remote *remote, bool get, const p2prma_piece *pieces,
+		size_t count, size_t element_size)
+{
+	int status = direct_enter(hazard, remote);
+	if (status)
+		return status;
+	struct spans spans;
+	spans_start(&spans, remote, get);
+	bool moved = true;
+	for (const p2prma_piece *piece = pieces; moved && piece < pieces + count; piece++)
+		moved = move_row(&spans, piece->offset, piece->local, piece->count * element_size);
+	status = confirm_life(remote, moved && spans_copy(&spans) ? 0 : -EAGAIN);
+	direct_leave(hazard, remote);
+	return status;
+}
+
 int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, const struct tile *piece, char *base,
 	       uint64_t signal_add)
 {
@@ -153,9 +182,7 @@ int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, c
 		tile_apply(piece, base + offset);
 	else if (piece->width && !move_tile(remote, offset, piece))
 		status = -EAGAIN;
-	atomic_thread_fence(memory_order_acquire); /* Pairs with the system calls of store_free_unviewed. */
-	if (!status && !owner_lives(remote))
-		status = direct_fault(remote);
+	status = confirm_life(remote, status);
 	if (!status && signal_add)
 		slot_signal(remote->slot, signal_add);
 	direct_leave(hazard, remote);

@@ -49,3 +49,6 @@ static always_inline_ bool is_mapped(const struct operation *operation, size_t l
  */
 int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, const struct tile *piece, char *base,
 	       uint64_t signal_add);
+/* Likewise for some of a list's pieces, all in this remote, through the kernel. */
+int direct_move(_Atomic uint64_t *hazard, const p2prma_remote *remote, bool get, const p2prma_piece *pieces,
+		size_t count, size_t element_size);

@@ -4,6 +4,7 @@
 #include "origin/emit.h"
 #include "origin/failure.h"
 #include "origin/gpu_mapping.h"
+#include "origin/list.h"
 #include "origin/route.h"
 
 #include <stdlib.h>
@@ -28,10 +29,21 @@ static int keep_source(struct tile *tile, char *copy)
 	return status;
 }
 
-int link_enqueue(struct link *link, const struct operation *operation)
+static struct list *keep_list(const struct list *list, void *copy)
+{
+	struct list *kept = memset(copy, 0, sizeof(*list) + list_bits_size(list));
+	memcpy(kept, list, offsetof(struct list, counted));
+	kept->receiving = list->sending;
+	kept->replied = (uint64_t *)(kept + 1);
+	return kept;
+}
+
+int link_enqueue(struct link *link, const struct operation *operation, const struct list *list)
 {
 	size_t bytes = tile_bytes(&operation->tile), notice_length = operation->notice_length;
-	size_t kept = bytes <= P2PRMA_COPY_MAX ? bytes * action_operands(operation->tile.action) : 0;
+	size_t kept = list			 ? sizeof(*list) + list_bits_size(list)
+		      : bytes <= P2PRMA_COPY_MAX ? bytes * action_operands(operation->tile.action)
+						 : 0;
 	struct transfer *transfer = malloc(sizeof(*transfer) + kept + notice_length);
 	if (!transfer)
 		return fault(ENOMEM, "out of memory");
@@ -45,7 +57,8 @@ int link_enqueue(struct link *link, const struct operation *operation)
 	atomic_fetch_add(&operation->remote->holders, 1);
 	if (notice_length)
 		transfer->operation.notice = memcpy(transfer->copies + kept, operation->notice, notice_length);
-	int status = kept ? keep_source(&transfer->operation.tile, transfer->copies) : 0;
+	transfer->list = list ? keep_list(list, transfer->copies) : nullptr;
+	int status = kept && !list ? keep_source(&transfer->operation.tile, transfer->copies) : 0;
 	if (status)
 		transfer_abandon(link, transfer, status);
 	return 0;
@@ -55,7 +68,7 @@ void link_dequeue(struct link *link)
 {
 	struct transfer *transfer = STAILQ_FIRST(&link->backlog);
 	STAILQ_REMOVE_HEAD(&link->backlog, in_backlog);
-	remote_release(transfer->operation.remote);
+	remote_release(transfer->list ? transfer->list->remote : transfer->operation.remote);
 }
 
 static bool has_failed(const struct link *link, const struct transfer *transfer)
@@ -68,6 +81,17 @@ static size_t bytes_left(const struct transfer *transfer)
 	return tile_bytes(&transfer->operation.tile) - transfer->issued;
 }
 
+static bool has_more_pieces(const struct transfer *transfer)
+{
+	return transfer->list && !transfer->list->closed;
+}
+
+/* Whether so many bytes are all that it has left. */
+static bool ends_with(const struct transfer *transfer, size_t bytes)
+{
+	return bytes == bytes_left(transfer) && !has_more_pieces(transfer);
+}
+
 /* The functions from here to issue_next each take one step, and return what it cost: 0 if it has to wait. */
 static size_t send_request(struct link *link, struct transfer *transfer, const struct tile *piece, size_t skipped,
 			   bool streamed)
@@ -75,7 +99,7 @@ static size_t send_request(struct link *link, struct transfer *transfer, const s
 	struct operation *operation = &transfer->operation;
 	size_t bytes = tile_bytes(piece);
 	/* A GPU may yet fail to give the bytes that the signal would vouch for. */
-	bool last = bytes == bytes_left(transfer) && !(piece->gpu && announces(operation)) &&
+	bool last = ends_with(transfer, bytes) && !(piece->gpu && announces(operation)) &&
 		    (streamed ? operation->notice_length <= NOTICE_UNIT : notice_fits(link, operation, bytes));
 	struct request request = request_for(operation, piece, operation->offset + skipped, last,
 					     link_flags(link, &operation->remote->target));
@@ -85,6 +109,8 @@ static size_t send_request(struct link *link, struct transfer *transfer, const s
 		return 0;
 	emit_request(link, operation, piece, request);
 	transfer->end.requests = link->requests;
+	if (transfer->list && request_fetches(request))
+		list_expect_reply(transfer->list, transfer->list->sending.piece - 1);
 	if (streamed && piece->action == P2PRMA_PUT)
 		transfer->streaming = bytes;
 	else
@@ -179,14 +205,14 @@ static size_t copy_piece(struct link *link, struct transfer *transfer, size_t bu
 	size_t skipped, limit = operation->tile.gpu ? 16 * STEP_BYTES : align_up(MIN(budget, STEP_BYTES), CACHE_LINE);
 	struct tile piece = tile_piece(&operation->tile, transfer->issued, limit, &skipped);
 	/* A signal must not overtake what is still being served. */
-	bool signals = operation->signals && tile_bytes(&piece) == bytes_left(transfer) && !operation->notice_length &&
+	bool signals = operation->signals && ends_with(transfer, tile_bytes(&piece)) && !operation->notice_length &&
 		       link->acknowledged == link->requests;
 	int status = !base && involves_gpu(operation) ? -EAGAIN
 						      : direct_run(link->hazard, remote, operation->offset + skipped,
 								   &piece, base, signals ? operation->signal_add : 0);
 	if (status == -EAGAIN) {
 		transfer->route = route_by_owner(operation);
-		transfer->issued = operation->tile.gpu ? 0 : transfer->issued; /* A stage starts at the beginning. */
+		transfer->issued = 0; /* Replies, and a stage, start at the beginning. */
 	} else if (status) {
 		transfer_abandon(link, transfer, status);
 	} else {
@@ -200,11 +226,6 @@ static size_t begin(struct link *link, struct transfer *transfer, size_t budget)
 {
 	const struct operation *operation = &transfer->operation;
 	size_t bytes = tile_bytes(&operation->tile);
-	if (unlikely(link->report_due)) {
-		link->report_due = !emit_control(link, (struct request){ACTION_REPORTED, .width = link->reported_moves,
-									link->reported_requests});
-		return !link->report_due;
-	}
 	enum route route = route_choose(link, operation);
 	/* The owner keeps order by itself, but is too slow for a large transfer. */
 	if (route < ROUTE_SERVED && !link_has_reached(link, link->fence)) {
@@ -213,7 +234,6 @@ static size_t begin(struct link *link, struct transfer *transfer, size_t budget)
 		route = route_by_owner(operation);
 	}
 	transfer->route = route;
-	transfer->start = (struct mark){link->requests, link->channel->moves_posted};
 	link->kernel_copies += route == ROUTE_MOVED && bytes < KERNEL_COPY_MIN;
 	/* Even an empty one finds out whether its region is still there. */
 	size_t cost = route < ROUTE_SERVED && link->hazard ? copy_piece(link, transfer, budget)
@@ -221,7 +241,7 @@ static size_t begin(struct link *link, struct transfer *transfer, size_t budget)
 							   : 1;
 	transfer->begun = cost;
 	if (cost)
-		traffic_add(&link->counters.traffic[link->path][transfer->route], 1, bytes);
+		transfer_count(link, transfer, transfer->route, bytes);
 	return cost;
 }
 
@@ -247,11 +267,12 @@ static size_t finish(struct link *link, struct transfer *transfer)
 		stage_close(&link->sending_stage, false);
 	link->credits += notice_credits(transfer->operation.notice_length); /* It failed before its notice went. */
 	*end = transfer->end;
-	if (end->requests && transfer->operation.tile.action == P2PRMA_PUT)
+	bool put = !transfer->list && transfer->operation.tile.action == P2PRMA_PUT;
+	if (end->requests && put)
 		end->moves = 0; /* The answer to its request covers them. */
 	link->transfers_end = later_mark(link->transfers_end, *end);
 	/* Entries retire in order. A moved get may have to be copied out of a bounce buffer. */
-	if (transfer->operation.cookie || (end->moves && transfer->operation.tile.action == P2PRMA_GET))
+	if (transfer->operation.cookie || (end->moves && !put))
 		link->awaited = later_mark(link->awaited, link->transfers_end);
 	if (transfer->awaited)
 		await_end(link, transfer->fenced);
@@ -271,6 +292,15 @@ static size_t issue_next(struct link *link, struct transfer *transfer, size_t bu
 		transfer_abandon(link, transfer, refusal_fault(REFUSED_CANCELED));
 	if (unlikely(has_failed(link, transfer)))
 		return finish(link, transfer);
+	if (!transfer->begun && unlikely(link->report_due)) {
+		link->report_due = !emit_control(link, (struct request){ACTION_REPORTED, .width = link->reported_moves,
+									link->reported_requests});
+		return !link->report_due;
+	}
+	if (!transfer->end.requests && !transfer->end.moves)
+		transfer->start = (struct mark){link->requests, link->channel->moves_posted};
+	if (has_more_pieces(transfer) && !bytes_left(transfer))
+		return list_issue(link, transfer, budget);
 	if (!transfer->begun)
 		return begin(link, transfer, budget);
 	if (bytes_left(transfer))

@@ -5,7 +5,8 @@
 #include "origin/link.h"
 
 /* Appends a transfer, for which there is a pending entry to spare. Returns 0, or a fault with nothing changed. */
-[[nodiscard("it may be out of memory")]] int link_enqueue(struct link *link, const struct operation *operation);
+[[nodiscard("it may be out of memory")]] int link_enqueue(struct link *link, const struct operation *operation,
+							  const struct list *list);
 /* Takes the first out of the backlog. */
 void link_dequeue(struct link *link);
 

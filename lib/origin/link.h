@@ -39,16 +39,17 @@ struct pending {
 struct transfer {
 	STAILQ_ENTRY(transfer) in_backlog;
 	struct operation operation;
-	uint64_t number; /* Of its pending entry. */
+	struct list *list; /* If it has pieces. */
+	uint64_t number;   /* Of its pending entry. */
 	enum route route;
 	bool begun;
 	bool awaited, fenced;	  /* A flush, and a fence, came right after it. */
 	struct mark start, end;	  /* Of what it has sent so far. */
 	size_t issued, streaming; /* Bytes so far, and those that the current request still owes. */
 	size_t received;
-	bool notice_begun;	 /* Some of it has gone ahead, in parts. */
-	uint64_t failures_known; /* If the link has had more, its signal and notice are cancelled. */
-	char copies[];		 /* Of what the caller may reuse at once. */
+	bool notice_begun;		    /* Some of it has gone ahead, in parts. */
+	uint64_t failures_known;	    /* If the link has had more, its signal and notice are cancelled. */
+	alignas(max_align_t) char copies[]; /* Of what the caller may reuse at once. */
 };
 
 /* What the queue's user does with a link. */
@@ -118,6 +119,7 @@ struct link {
 	bool in_use;		     /* The user has yet to see the end of its last operation. */
 	bool wants_room;	     /* Submit has refused an operation... */
 	unsigned wants_credit;	     /* ...or a notice, which takes so many. */
+	bool has_room_news; /* The user's own: it would take that now. */
 	bool dialing, dial_awaited;  /* By p2prma_remote_connect. */
 	struct pending dial_failure; /* For the same. */
 	bool is_busy, has_failed;    /* The user's own: it is in the queue's list of those. */

@@ -6,6 +6,7 @@
 #include "origin/check.h"
 #include "origin/emit.h"
 #include "origin/issue.h"
+#include "origin/list.h"
 #include "origin/retire.h"
 #include "origin/route.h"
 #include "progress/wait.h"
@@ -165,12 +166,12 @@ static always_inline_ bool post_record(p2prma_queue *queue, struct link *link, c
 
 /* Likewise, for any operation. Returns 0 or a fault. */
 static int post_transfer(p2prma_queue *queue, struct link *link, const struct operation *operation,
-			 struct post_mode mode)
+			 const struct list *list, struct post_mode mode)
 {
 	int status = make_room(queue, link, operation, !mode.waits);
 	/* An array's operations must not each take a step through what earlier calls have left. */
 	size_t budget = mode.waits ? SIZE_MAX : mode.prompt || STAILQ_EMPTY(&link->backlog) ? STEP_BYTES : 0;
-	if (status || post_record(queue, link, operation) || (status = link_enqueue(link, operation)))
+	if (status || (!list && post_record(queue, link, operation)) || (status = link_enqueue(link, operation, list)))
 		return status;
 	if ((link->appended - link->retired) % AWAIT_EVERY == 0)
 		link_await_end(link, false);
@@ -202,19 +203,39 @@ static always_inline_ bool is_prompt(const struct operation *operation, struct p
 	return mode.prompt || (mode.waits && (operation->signals || tile_bytes(&operation->tile) > P2PRMA_COPY_MAX));
 }
 
+/* Runs a list that needs no lock, if nothing can refuse its end. Returns whether only that is left. */
+static bool run_list_unlocked(p2prma_queue *queue, const struct operation *operation, struct list *list)
+{
+	if (!list->in_reach || !operation->in_reach || operation->notice_length || list->bytes > STEP_BYTES ||
+	    queue->cookies == P2PRMA_QUEUE_DEPTH)
+		return false;
+	struct link *link = link_enter(&queue->table, queue->table.unlocked_places, operation->remote, MAPPING);
+	/* Pairs with the stores in review. */
+	_Atomic uint64_t *hazard = link ? load_acquire(&link->maps[operation->signals]) : nullptr;
+	if (hazard && link_has_room(link))
+		queue->stores_buffered |= list_run_mapped(list, link, hazard, STEP_BYTES) != 0;
+	link_leave(&queue->table);
+	return list->sending.piece == list->end;
+}
+
 /* The whole pipeline. It alone explains a failure. */
 static never_inline int post(p2prma_queue *queue, const p2prma_op *op, struct post_mode mode)
 {
 	struct operation operation;
-	int status = (queue ? host_check(queue->origin->host) : fail(EINVAL, "the queue is NULL"))
-			     ?: check(queue->owner, op, mode.signals, &operation, true);
-	if (status || post_unlocked(queue, &operation, is_prompt(&operation, mode), false))
+	struct list checked, *list = op->pieces || op->piece_count ? &checked : nullptr;
+	int status = queue ? host_check(queue->origin->host) : fail(EINVAL, "the queue is NULL");
+	status = status
+			 ?: list ? check_list(queue->owner, op, &operation, list)
+				 : check(queue->owner, op, mode.signals, &operation, true);
+	if (!status && list && run_list_unlocked(queue, &operation, list))
+		list = nullptr;
+	if (status || (!list && post_unlocked(queue, &operation, is_prompt(&operation, mode), false)))
 		return status;
 	struct link *link = link_find(&queue->table, op->remote);
 	status = link ? 0 : fail(ENOMEM, "out of memory");
 	while (link) {
 		link_lock(link);
-		status = post_transfer(queue, link, &operation, mode);
+		status = post_transfer(queue, link, &operation, list, mode);
 		bool again = status == -EAGAIN && mode.waits;
 		if (!again)
 			surface(status);
@@ -402,6 +423,8 @@ static int submit_batch(p2prma_queue *queue, const p2prma_op *ops, size_t count)
 		if ((status = submit_one(queue, op, false)) < 0)
 			break;
 		bytes += op->count * type_size(op->type) * (op->rows ?: 1);
+		for (size_t i = 0; i < op->piece_count && bytes < STEP_BYTES; i++)
+			bytes += op->pieces[i].count * type_size(op->type);
 	}
 	for (int i = 0; i < accepted; i++) {
 		struct link *link = link_find(&queue->table, ops[i].remote);
@@ -423,13 +446,8 @@ static never_inline int submit(p2prma_queue *queue, const p2prma_op *ops, size_t
 	int status = check_call(queue && (ops || !count), queue->origin->host);
 	if (status)
 		return status;
-	if (unlikely(queue->refused)) {
-		queue_advance(queue);
-		queue->has_room_news = false;
-		queue->refused = queue->wants_room;
-		for (const struct link *link = TAILQ_FIRST(&queue->busy); link; link = TAILQ_NEXT(link, in_busy))
-			queue->refused |= link->wants_room || link->wants_credit;
-	}
+	if (unlikely(queue->refused) && count)
+		queue_end_room_news(queue, ops, MIN(count, P2PRMA_QUEUE_DEPTH));
 	status = count == 1 ? submit_one(queue, ops, true) : submit_batch(queue, ops, count);
 	queue_announce(queue);
 	return status;

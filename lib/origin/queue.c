@@ -140,7 +140,7 @@ int p2prma_queue_close(p2prma_queue *queue)
 		link_lock(link);
 		link_say_farewell(link, false);
 		link_disconnect(link, fault(ECANCELED, "the queue was closed"));
-		link->wants_room = false;
+		link->wants_room = link->has_room_news = false;
 		link->wants_credit = 0;
 		queue_retire(queue, link);
 		link_close(link);

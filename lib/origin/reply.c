@@ -2,6 +2,33 @@
 #include "origin/reply.h"
 
 #include "origin/failure.h"
+#include "origin/list.h"
+
+/* What its replies fill. */
+static const struct tile *incoming(const struct transfer *transfer)
+{
+	return transfer->list ? &transfer->list->incoming : &transfer->operation.tile;
+}
+
+/* Once one piece has all its bytes, finds the next that was served. */
+static void await_next_piece(struct transfer *transfer)
+{
+	struct list *list = transfer->list;
+	struct list_cursor *at = &list->receiving;
+	if (transfer->received < list->incoming.width)
+		return;
+	for (; at->piece < list->sending.piece;) {
+		struct tile tile = list_tile(*at, list->action, list->type);
+		bool replied = list_has_reply(list, at->piece);
+		list_advance(at, &tile);
+		if (replied) {
+			tile.gpu = list_gpu(list, &tile);
+			list->incoming = tile;
+			transfer->received = 0;
+			return;
+		}
+	}
+}
 
 /* Replies come in order, so the search never goes back. nullptr: the request has no entry. */
 static always_inline_ struct pending *find_request(struct link *link, uint64_t request)
@@ -25,8 +52,8 @@ static ssize_t receive_staged(struct link *link, struct pending *pending)
 	size_t skipped, length = link->receive_left;
 	int status = 0;
 	if (!*stage && !pending->status) {
-		struct tile piece = tile_piece(&pending->transfer->operation.tile, pending->transfer->received,
-					       STREAM_MAX, &skipped);
+		struct tile piece =
+			tile_piece(incoming(pending->transfer), pending->transfer->received, STREAM_MAX, &skipped);
 		if (tile_bytes(&piece) != length)
 			return protocol_fault("a reply of the wrong length");
 		link->staged_bytes = length;
@@ -43,7 +70,7 @@ static ssize_t receive_staged(struct link *link, struct pending *pending)
 
 static ssize_t receive_for_transfer(struct link *link, const struct transfer *transfer)
 {
-	const struct tile *tile = &transfer->operation.tile;
+	const struct tile *tile = incoming(transfer);
 	struct channel *channel = link->channel;
 	if (tile->previous)
 		return channel_read(channel, tile->previous + transfer->received, link->receive_left);
@@ -63,8 +90,8 @@ static ssize_t receive_data(struct link *link)
 	struct transfer *transfer = pending->transfer;
 	size_t left = link->receive_left;
 	ssize_t got = !transfer ? channel_read(link->channel, pending->destination + pending->length - left, left)
-		      : transfer->operation.tile.gpu ? receive_staged(link, pending)
-						     : receive_for_transfer(link, transfer);
+		      : incoming(transfer)->gpu ? receive_staged(link, pending)
+						: receive_for_transfer(link, transfer);
 	if (got <= 0)
 		return got;
 	if (transfer)
@@ -79,9 +106,41 @@ static always_inline_ bool takes_data(const struct pending *pending, size_t leng
 {
 	if (likely(!pending->transfer))
 		return length == pending->length && (pending->destination || !length);
-	const struct tile *tile = &pending->transfer->operation.tile;
-	return (tile->action == P2PRMA_GET || tile->previous) &&
+	if (pending->transfer->list)
+		await_next_piece(pending->transfer);
+	const struct tile *tile = incoming(pending->transfer);
+	return (!action_has_source(tile->action) || tile->previous) &&
 	       length <= tile_bytes(tile) - pending->transfer->received;
+}
+
+static always_inline_ bool take_whole_reply(const char **in, const char *end, uint64_t request, char *destination,
+					    size_t length)
+{
+	if ((size_t)(end - *in) < REPLY_SIZE + length || wire_read(*in) != reply_word(REPLY_DATA, length, request))
+		return false;
+	copy_bytes(destination, *in + REPLY_SIZE, length);
+	*in += REPLY_SIZE + length;
+	return true;
+}
+
+/* A run of a list's gets has consecutive requests. */
+static const char *take_whole_pieces(struct link *link, const struct transfer *transfer, const char *in,
+				     const char *end)
+{
+	struct list *list = transfer->list;
+	uint64_t request = link->acknowledged;
+	if (list->action != P2PRMA_GET || list->gpu || list->gpu_owner || transfer->received < list->incoming.width ||
+	    request < transfer->start.requests)
+		return in;
+	const p2prma_piece *piece = list->receiving.piece, *sent = list->sending.piece;
+	for (size_t size = type_size(list->type);
+	     piece < sent && request < transfer->end.requests && list_has_reply(list, piece) &&
+	     take_whole_reply(&in, end, request, piece->local, piece->count * size);
+	     piece++)
+		request++;
+	list->receiving.piece = piece;
+	link->acknowledged = request;
+	return in;
 }
 
 /* Takes the replies at the front that each hold all that the next entry waits for, as most do. Returns their size. */
@@ -89,21 +148,21 @@ static ssize_t take_whole_replies(struct link *link, struct channel *channel)
 {
 	const char *in = channel->in, *start = in, *end = channel->in_end;
 	uint64_t number = link->answering, acknowledged = link->acknowledged;
+	const struct transfer *transfer = nullptr;
 	for (; number < link->appended; number++) {
 		const struct pending *pending = pending_at(link, number);
-		size_t length = pending->length;
 		uint64_t request = pending->end.requests - 1;
-		if (!pending->destination || request < acknowledged || (size_t)(end - in) < REPLY_SIZE + length ||
-		    wire_read(in) != reply_word(REPLY_DATA, length, request))
+		if (!pending->destination || request < acknowledged ||
+		    !take_whole_reply(&in, end, request, pending->destination, pending->length)) {
+			transfer = pending->status ? nullptr : pending->transfer;
 			break;
-		copy_bytes(pending->destination, in + REPLY_SIZE, length);
-		in += REPLY_SIZE + length;
+		}
 		acknowledged = request + 1;
 	}
 	link->answering = number;
 	link->acknowledged = acknowledged;
-	channel->in = in;
-	return in - start;
+	channel->in = transfer && transfer->list ? take_whole_pieces(link, transfer, in, end) : in;
+	return channel->in - start;
 }
 
 /* Returns its size, or a fault. */

@@ -34,7 +34,7 @@ static always_inline_ bool retire(p2prma_queue *queue, const struct link *link, 
 void queue_retire(p2prma_queue *queue, struct link *link)
 {
 	if (link_has_room_news(link)) {
-		queue->has_room_news = true;
+		queue->has_room_news = link->has_room_news = true;
 		link->wants_room = false;
 		if (link->credits >= link->wants_credit)
 			link->wants_credit = 0;
@@ -50,7 +50,7 @@ void queue_retire(p2prma_queue *queue, struct link *link)
 	if (unlikely(link->failure.status))
 		take_failure(queue, link);
 
-	bool in_use = !link_is_idle(link), busy = in_use || link->wants_room || link->wants_credit;
+	bool in_use = !link_is_idle(link), busy = in_use || link->wants_room || link->wants_credit || link->has_room_news;
 	queue->links_in_use += in_use - link->in_use;
 	link->in_use = in_use;
 	if (!in_use)
@@ -82,6 +82,36 @@ bool queue_advance(p2prma_queue *queue)
 		link_unlock(link);
 	}
 	return worked;
+}
+
+static bool goes_to(const p2prma_op *ops, size_t count, const struct peer *peer)
+{
+	for (const p2prma_op *op = ops; op < ops + count; op++)
+		if (op->remote && op->remote->peer == peer)
+			return true;
+	return false;
+}
+
+bool queue_end_room_news(p2prma_queue *queue, const p2prma_op *ops, size_t count)
+{
+	queue_advance(queue);
+	bool had_news = queue->has_room_news, left = false;
+	queue->refused = queue->wants_room;
+	for (struct link *link = TAILQ_FIRST(&queue->busy), *next; link; link = next) {
+		next = TAILQ_NEXT(link, in_busy);
+		bool ends = link->has_room_news && (!ops || goes_to(ops, count, link->peer));
+		if (ends) {
+			link_lock(link);
+			link->has_room_news = false;
+			queue_retire(queue, link);
+		}
+		left |= link->has_room_news;
+		queue->refused |= link->wants_room || link->wants_credit || link->has_room_news;
+		if (ends)
+			link_unlock(link);
+	}
+	queue->has_room_news = left;
+	return had_news;
 }
 
 struct wait {
@@ -235,11 +265,8 @@ int p2prma_queue_poll(p2prma_queue *queue, p2prma_completion *completions, size_
 	if (status)
 		return status;
 	struct harvest harvest = {completions, max, 0};
-	if (unlikely(queue->refused)) {
-		queue_advance(queue);
-		timeout_ms = queue->has_room_news ? 0 : timeout_ms;
-		queue->has_room_news = false;
-	}
+	if (unlikely(queue->refused) && queue_end_room_news(queue, nullptr, 0))
+		timeout_ms = 0;
 	++*thread_polls();
 	queue_wait(queue, take_completions, &harvest, timeout_ms);
 	if (harvest.count)

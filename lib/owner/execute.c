@@ -4,7 +4,9 @@
 
 #include <stdlib.h>
 
-constexpr int REQUEST_COST = 64;	      /* In bytes of a step's budget, beside its data. */
+constexpr int REQUEST_COST = 64; /* In bytes of a step's budget, beside its data. */
+/* These leave a request plain: they matter only to its answer, or after a failure. */
+constexpr uint8_t PLAIN_FLAGS = REQUEST_CONTINUES | REQUEST_COOKIE | REQUEST_ANSWER;
 constexpr uint64_t UNANSWERED_MAX = 1U << 20; /* Keeps the low half of a request's number unambiguous. */
 
 /*
@@ -91,7 +93,7 @@ static always_inline_ enum refusal judge(struct session *session, struct request
 	if (unlikely(!rows_extent(request.width, shape.rows, shape.stride, &extent)))
 		return REFUSED_RANGE;
 	unsigned needed = action_rights(request.action, request.flags & REQUEST_FETCH);
-	if (!request.flags && !request.type_and_notice && extent &&
+	if (!(request.flags & ~PLAIN_FLAGS) && !request.type_and_notice && extent &&
 	    likely(range_fits(request.offset, extent, session->reach[needed])))
 		return ACCEPTED;
 	struct slot *slot = session->slot ?: find_slot(session, extent || (request.flags & REQUEST_SIGNAL));
@@ -383,7 +385,8 @@ static never_inline int execute_any(struct session *session, struct request requ
 
 static always_inline_ int execute_plain(struct session *session, unsigned action, struct request request)
 {
-	return execute(session, (struct request){(uint8_t)action, .width = request.width, request.offset});
+	return execute(session, (struct request){(uint8_t)action, request.flags & PLAIN_FLAGS, .width = request.width,
+						 request.offset});
 }
 
 /* Runs the requests at hand. The commonest two are spelled out, so that the compiler drops what they don't use. */
@@ -393,7 +396,7 @@ static int serve_input(struct session *session)
 	int cost = 0, status;
 	do {
 		struct request request = request_read(channel->in);
-		bool plain = !request.flags && !request.type_and_notice;
+		bool plain = !(request.flags & ~PLAIN_FLAGS) && !request.type_and_notice;
 		if (plain && request.action == P2PRMA_PUT) {
 			status = execute_plain(session, P2PRMA_PUT, request);
 		} else if (plain && request.action == P2PRMA_GET) {

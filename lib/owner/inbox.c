@@ -89,7 +89,7 @@ void sender_prompt(struct inbox *inbox, struct sender *sender)
 void sender_begin_delivery(struct inbox *inbox, struct sender *sender)
 {
 	pthread_mutex_lock(&inbox->lock);
-	sender->starved = sender_lacks_credit(sender, P2PRMA_NOTICE_MAX);
+	sender->starved = sender_lacks_credit(sender, P2PRMA_NOTICE_MAX) ? notice_credits(P2PRMA_NOTICE_MAX) : 0;
 	if (!sender->first)
 		return;
 	for (const struct notice_block *block = sender->first; block; block = block->next)
@@ -149,7 +149,7 @@ static size_t take(struct inbox *inbox, p2prma_notice *notices, size_t max)
 		store_relaxed(&sender->taken, taken);
 		if (sender->starved || taken % (P2PRMA_INBOX_DEPTH / 4) < credits)
 			sender_prompt(inbox, sender);
-		sender->starved = false;
+		sender->starved -= MIN(sender->starved, credits);
 		if (block->read < block->written)
 			break;
 		store_relaxed(&inbox->first, block->next);

@@ -27,7 +27,7 @@ struct sender {
 	size_t blocks; /* In the inbox. */
 	_Atomic uint64_t taken;
 	struct source *source; /* nullptr once the session has ended. */
-	bool starved;	       /* Its origin may lack credit. */
+	size_t starved;	       /* Its origin may lack credit, until so much more has been taken. */
 	atomic_bool prompted;  /* The session should send a REPLY_CREDIT. */
 };
 

@@ -32,8 +32,8 @@ static void run_errand(struct peer *self, void *argument)
 						  .remote = remote,
 						  .count = 1,
 						  .local = &word,
-						  .notice = "done",
-						  .notice_length = 4}));
+						  .notice = source,
+						  .notice_length = P2PRMA_NOTICE_MAX}));
 	check_bytes(fetched, pattern(EXCHANGE_LENGTH, OWNERS_SEED), EXCHANGE_LENGTH);
 	check_bytes(&word, source, sizeof(word));
 	check_ok(p2prma_remote_connect(self->queue, remote, 0, &path));
@@ -53,7 +53,8 @@ void exchange_with(struct peer *origin, struct target *target, const char *expec
 	check_eq(target_signal(target), signal + EXCHANGE_LENGTH);
 	target_expect(target, 0, pattern(EXCHANGE_LENGTH, ORIGINS_SEED), EXCHANGE_LENGTH);
 	check_eq(peer_receive(target->owner, &notice, 0), 1);
-	check_bytes(notice.bytes, "done", 4);
+	check_eq(notice.length, P2PRMA_NOTICE_MAX);
+	check_bytes(notice.bytes, pattern(EXCHANGE_LENGTH, ORIGINS_SEED), P2PRMA_NOTICE_MAX);
 }
 
 void exchange(struct peer *origin, struct peer *owner, const char *expected_path)

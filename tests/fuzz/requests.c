@@ -24,6 +24,7 @@ static void open_regions(void)
 		[READ_ONLY] = P2PRMA_WRITE, [WRITE_ONLY] = P2PRMA_READ, [NO_RIGHTS] = RIGHTS_MASK};
 	p2prma_region *region = NULL;
 	context = quiet_context();
+	context->host.options.departures = true;
 	for (unsigned i = 0; i < REGIONS; i++) {
 		if (i == PROTECTED)
 			memories[i] = mmap(NULL, LENGTH, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -64,7 +65,7 @@ static uint64_t serve(const uint8_t *data, size_t size, char secret)
 	session_end(session);
 	source_unlock(source);
 	while (p2prma_notice_receive(context, &notice, 1, 0))
-		require(notice.length && notice.length <= P2PRMA_NOTICE_MAX);
+		require(notice.length <= P2PRMA_NOTICE_MAX && notice.status == (notice.length ? 0 : -ECONNRESET));
 	require(is_filled(memories[READ_ONLY], 1) && is_filled(memories[NO_RIGHTS], secret));
 	return memory.digest;
 }
@@ -81,6 +82,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed)
 {
 	static const size_t widths[] = {0, 1, 4, 8, 24, 600, LENGTH};
+	static const unsigned notices[] = {1,	NOTICE_UNIT,	   NOTICE_UNIT + 1,
+					   700, P2PRMA_NOTICE_MAX, P2PRMA_NOTICE_MAX + 1};
 	if (!size || draw(&seed, 3))
 		return LLVMFuzzerMutate(data, size, max_size);
 	struct request request = {
@@ -93,7 +96,10 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsi
 		request.flags = (uint8_t)((request.flags & draw(&seed, 256)) | REQUEST_REGION);
 		request.type_and_notice = (uint16_t)draw(&seed, P2PRMA_F64 + 1);
 		if (!draw(&seed, 4))
-			request.type_and_notice |= (draw(&seed, 2) ? 1 : P2PRMA_NOTICE_MAX + draw(&seed, 2)) << 3;
+			request.type_and_notice |= notices[draw(&seed, array_length(notices))] << 3;
+	} else if (!draw(&seed, 3)) {
+		request.action = (uint8_t)(ACTION_SYNC + draw(&seed, ACTION_NOTICE_PART - ACTION_SYNC + 2));
+		request.width = notices[draw(&seed, array_length(notices))];
 	}
 	struct request_region region = {KEY, draw(&seed, 2) ? OPEN : draw(&seed, REGIONS + 1)};
 	struct request_rows shape = {request.flags & REQUEST_ROWS ? 1 + draw(&seed, 3) : 1, request.width + 8};

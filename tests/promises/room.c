@@ -147,7 +147,7 @@ Scenario(room, in_an_inbox_that_was_full, BOTH_MEMORIES)
 	}
 }
 
-Scenario(room, outlasts_calls_other_than_a_submit_or_a_poll, 0)
+Scenario(room, outlasts_calls_other_than_a_poll_or_a_submit_to_that_owner, 0)
 {
 	p2prma_remote *remote = target_open(rig, 8 * KIB, READ_WRITE)->remote;
 	p2prma_op message = {.action = P2PRMA_PUT, .remote = remote, .notice = "!", .notice_length = 1};
@@ -156,8 +156,9 @@ Scenario(room, outlasts_calls_other_than_a_submit_or_a_poll, 0)
 	fill(rig->queue, message);
 	check_eq(peer_receive(rig->owner, &notice, PATIENCE_MS), 1);
 	check(tells_of_room(rig->queue, PATIENCE_MS));
-	for (enum call call = FENCE; call < CALLS; call++) {
-		make_call(rig, call, remote, nullptr);
+	p2prma_remote *elsewhere = remote_of_another_owner(rig);
+	for (enum call call = SUBMIT_ELSEWHERE; call < CALLS; call++) {
+		make_call(rig, call, remote, elsewhere);
 		if (!tells_of_room(rig->queue, 0))
 			fail("call %d ended the news of room", call);
 	}
