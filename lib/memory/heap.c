@@ -5,25 +5,27 @@
 
 #include <sys/mman.h>
 
-constexpr unsigned THREADS = 64; /* So many have pools of their own, and further ones share them. */
-constexpr unsigned GRAINS = 4;	 /* A pool's unit is 64 bytes, 512, 4 KiB or, for huge requests, 32 KiB. */
+constexpr unsigned THREADS = 64;      /* So many have a row of pools each, and further ones share them. */
+constexpr unsigned REGIONS = THREADS; /* The row for allocated regions. */
+constexpr unsigned GRAINS = 4;	      /* A pool's unit is 64 bytes, 512, 4 KiB or, for huge requests, 32 KiB. */
 constexpr unsigned BINS = 64;
-constexpr size_t CHUNK_MIN = 2 * MIB;
-constexpr size_t CHUNK_MAX = 32 * MIB;	    /* Unless one request is larger. */
-constexpr size_t CHUNK_UNITS_MAX = 1 << 15; /* Bounds a walk over a chunk's runs. */
-constexpr size_t REQUEST_MAX = MIB * MIB * 32;
-constexpr size_t DIRECTORY_WIDTH = 1 << 14; /* Two levels cover the 48 bits that mmap uses. */
+constexpr size_t GROWTH_MAX = 32 * MIB;
+constexpr size_t GROWTH_UNITS_MAX = 1 << 15; /* Bounds a walk over a chunk's runs. */
+constexpr size_t REQUEST_MAX = 32 * MIB * MIB;
+constexpr size_t CLEARED_MAX = 256 * KIB; /* Up to here, clearing a block is cheaper than faulting it in again. */
+constexpr size_t KEPT_MAX = 16 * MIB;
 
-/* Some units of a chunk. Each unit has a record, which counts only at the start of a run. */
+/* Some units of a chunk. Each unit has a record, as has the chunk's end, but `units` is 0 unless a run starts there. */
 struct run {
 	LIST_ENTRY(run) in_bin;
 	struct chunk *chunk;
 	uint32_t units, units_before;
-	/* If it is free: how many of its last units have been so since the last pass, and have been discarded. */
+	/* If it is free: how many of its last units have been so since the last pass, and how many are discarded. */
 	uint32_t idle : 31, is_free : 1, discarded;
 };
 
-/* Free runs, by size: four bins for each power of two. */
+/* Free runs, by size: four bins for each power of two. Zeros make an empty one, so it costs nothing until it is used.
+ */
 struct pool {
 	alignas(CACHE_LINE) pthread_mutex_t lock; /* For all that is in its chunks. Its holder takes no other. */
 	uint64_t filled_bins;
@@ -31,54 +33,34 @@ struct pool {
 	LIST_HEAD(, run) bins[BINS];
 };
 
-struct chunk {
-	struct pool *pool; /* It changes only while the whole chunk is free. */
-	char *start;
-	uint32_t units;
-	unsigned shift; /* From units to bytes. */
-	bool is_trimmed;
-	struct block *block;
-	LIST_ENTRY(chunk) in_heap;
-	struct run runs[]; /* And one that is never free, after the last. */
-};
-
-/* For each CHUNK_MIN of the address space: the chunk that has its last byte. */
-struct entry {
-	char *_Atomic start;
-	struct chunk *_Atomic chunk;
-};
-
 struct heap_tables {
-	struct pool pools[THREADS][GRAINS];
-	struct entry *_Atomic directory[DIRECTORY_WIDTH];
+	struct pool pools[THREADS + 1][GRAINS];
+	struct chunk_entry *_Atomic directory[DIRECTORY_WIDTH];
 };
 
-static unsigned grain_shift(unsigned grain)
-{
-	return 6 + 3 * grain;
-}
+struct demand {
+	struct pool *pool;
+	unsigned shift;
+	uint32_t units;
+	size_t dirty; /* Once it is met: how many bytes at the block's start may not be zero. */
+};
 
-/* The coarsest that wastes at most a quarter, since each unit costs a record. */
-static always_inline_ unsigned grain_for(size_t size)
-{
-	unsigned grain = size > CHUNK_MAX ? 3 : 2;
-	while (grain && -size % ((size_t)1 << grain_shift(grain)) > size / 4)
-		grain--;
-	return grain;
-}
-
-static uint32_t units_for(size_t size, unsigned grain)
-{
-	return (uint32_t)((size - 1) >> grain_shift(grain)) + 1;
-}
-
-static always_inline_ struct pool *own_pool(struct heap *heap, unsigned grain)
+static always_inline_ unsigned own_row()
 {
 	static atomic_uint threads;
 	static thread_local unsigned number;
 	if (unlikely(!number))
 		number = atomic_fetch_add(&threads, 1) + 1;
-	return &heap->tables->pools[number % THREADS][grain];
+	return number % THREADS;
+}
+
+/* Takes the coarsest unit that wastes at most a quarter, since each costs a record. */
+static always_inline_ struct demand demand_for(struct heap *heap, unsigned row, size_t size)
+{
+	unsigned grain = size > GROWTH_MAX ? 3 : 2, shift = 6 + 3 * grain;
+	for (; grain && -size % ((size_t)1 << shift) > size / 4; grain--)
+		shift -= 3;
+	return (struct demand){&heap->tables->pools[row][grain], shift, (uint32_t)((size - !!size) >> shift) + 1, 0};
 }
 
 static always_inline_ unsigned bin_for(uint32_t units)
@@ -103,58 +85,44 @@ static always_inline_ void bin_remove(struct pool *pool, struct run *run)
 	pool->filled_bins &= ~((uint64_t)LIST_EMPTY(&pool->bins[bin]) << bin);
 }
 
-/* Takes the start of a free run. */
-static always_inline_ void *cut(struct pool *pool, struct run *run, uint32_t units)
+/* Takes the start of a free run, so that the idle end stays idle. */
+static always_inline_ void *cut(struct demand *demand, struct run *run)
 {
 	struct chunk *chunk = run->chunk;
-	uint32_t left = run->units - units;
-	bin_remove(pool, run);
+	uint32_t units = demand->units, left = run->units - units;
+	bin_remove(demand->pool, run);
 	if (left) {
 		run[units] = (struct run){.chunk = chunk,
 					  .units = left,
 					  .units_before = units,
 					  .idle = MIN(run->idle, left),
 					  .discarded = MIN(run->discarded, left)};
-		bin_insert(pool, run + units);
+		bin_insert(demand->pool, run + units);
 	}
+	demand->dirty = (size_t)MIN(run->units - run->discarded, units) << chunk->shift;
 	run->units = units;
 	run->is_free = false;
-	return chunk->start + ((size_t)(run - chunk->runs) << chunk->shift);
+	return chunk->segment.address + ((size_t)(run - chunk->runs) << chunk->shift);
 }
 
-void *heap_take(struct heap *heap, size_t size)
+static always_inline_ void *take(struct demand *demand)
 {
-	if (unlikely(size > REQUEST_MAX))
-		return nullptr;
-	unsigned grain = grain_for(size);
-	uint32_t units = units_for(size, grain);
-	unsigned bin = bin_for(units);
-	struct pool *pool = own_pool(heap, grain);
+	struct pool *pool = demand->pool;
+	unsigned bin = bin_for(demand->units);
 	pthread_mutex_lock(&pool->lock);
 	struct run *run = LIST_FIRST(&pool->bins[bin]);
 	uint64_t larger = pool->filled_bins & ~(uint64_t)1 << bin;
-	if (!run || run->units < units)
+	if (!run || run->units < demand->units)
 		run = larger ? LIST_FIRST(&pool->bins[__builtin_ctzll(larger)]) : nullptr;
-	void *data = run ? cut(pool, run, units) : nullptr;
+	void *data = run ? cut(demand, run) : nullptr;
 	pthread_mutex_unlock(&pool->lock);
 	return data;
 }
 
-static always_inline_ struct entry *entry_at(struct heap *heap, uintptr_t address)
+void *heap_take(struct heap *heap, size_t size)
 {
-	size_t index = address / CHUNK_MIN;
-	/* Pairs with the store in enter. */
-	struct entry *entries = load_acquire(&heap->tables->directory[index / DIRECTORY_WIDTH % DIRECTORY_WIDTH]);
-	return entries ? &entries[index % DIRECTORY_WIDTH] : nullptr;
-}
-
-/* It follows no pointer to a neighbouring chunk, which another thread may be freeing. */
-static always_inline_ struct chunk *find_chunk(struct heap *heap, uintptr_t address)
-{
-	struct entry *entry = entry_at(heap, address);
-	if (!entry || (uintptr_t)load_relaxed(&entry->start) - 1 >= address)
-		entry = entry_at(heap, address - CHUNK_MIN);
-	return entry ? load_relaxed(&entry->chunk) : nullptr;
+	struct demand demand = demand_for(heap, own_row(), size);
+	return likely(size <= REQUEST_MAX) ? take(&demand) : nullptr;
 }
 
 static always_inline_ void join(struct run *lower, struct run *upper)
@@ -165,17 +133,22 @@ static always_inline_ void join(struct run *lower, struct run *upper)
 	upper->units = 0;
 }
 
-bool heap_give(struct heap *heap, void *data)
+static bool is_for_regions(const struct heap *heap, const struct chunk *chunk)
 {
-	struct chunk *chunk = find_chunk(heap, (uintptr_t)data);
-	size_t offset = chunk ? (uintptr_t)data - (uintptr_t)chunk->start : 0;
-	if (unlikely(!chunk || offset >> chunk->shift >= chunk->units || offset % ((size_t)1 << chunk->shift)))
-		return false;
+	return chunk->pool >= heap->tables->pools[REGIONS];
+}
+
+size_t heap_give(struct heap *heap, void *data, bool from_region)
+{
+	struct chunk *chunk = chunk_at(&heap->chunks, data, 1);
+	size_t offset = chunk ? (size_t)((char *)data - chunk->segment.address) : 0;
+	if (unlikely(!chunk || offset % ((size_t)1 << chunk->shift) || from_region != is_for_regions(heap, chunk)))
+		return 0;
 	struct pool *pool = chunk->pool;
 	struct run *run = &chunk->runs[offset >> chunk->shift];
 	pthread_mutex_lock(&pool->lock);
-	bool is_taken = run->units && !run->is_free;
-	if (likely(is_taken)) {
+	size_t size = run->is_free ? 0 : (size_t)run->units << chunk->shift;
+	if (likely(size)) {
 		struct run *after = run + run->units, *before = run - run->units_before;
 		run->idle = run->discarded = 0;
 		if (after->is_free) {
@@ -191,144 +164,118 @@ bool heap_give(struct heap *heap, void *data)
 		chunk->is_trimmed = false;
 	}
 	pthread_mutex_unlock(&pool->lock);
-	return is_taken;
+	return size;
 }
 
-static size_t chunk_size(const struct chunk *chunk)
+static size_t records_size(const struct chunk *chunk)
 {
-	return (size_t)chunk->units << chunk->shift;
+	return ((chunk->segment.size >> chunk->shift) + 1) * sizeof(struct run);
 }
 
-static size_t records_size(uint32_t units)
+static int add_chunk(struct heap *heap, size_t size, unsigned shift, struct chunk **added)
 {
-	return sizeof(struct chunk) + ((size_t)units + 1) * sizeof(struct run);
-}
-
-/* Points a chunk's entries at it, or with null at nothing. False: there was no memory for them. */
-static bool enter(struct heap *heap, const struct chunk *chunk, struct chunk *value)
-{
-	uintptr_t start = (uintptr_t)chunk->start;
-	for (uintptr_t at = start | (CHUNK_MIN - 1); at < start + chunk_size(chunk); at += CHUNK_MIN) {
-		if (value && !entry_at(heap, at)) /* Pairs with the load in entry_at. */
-			store_release(&heap->tables->directory[at / CHUNK_MIN / DIRECTORY_WIDTH % DIRECTORY_WIDTH],
-				      map_sparse(DIRECTORY_WIDTH * sizeof(struct entry)));
-		struct entry *entry = entry_at(heap, at);
-		if (!entry)
-			return false;
-		store_relaxed(&entry->start, value ? value->start : nullptr);
-		store_relaxed(&entry->chunk, value);
-	}
-	return true;
-}
-
-/* For one that is in no pool. */
-static void chunk_close(struct heap *heap, struct chunk *chunk)
-{
-	if (heap->trimming == chunk)
-		heap->trimming = LIST_NEXT(chunk, in_heap);
-	LIST_REMOVE(chunk, in_heap);
-	enter(heap, chunk, nullptr);
-	arena_retire(heap->arena, chunk->block);
-	munmap(chunk, records_size(chunk->units));
-}
-
-static int chunk_open(struct heap *heap, size_t size, unsigned grain, struct chunk **opened)
-{
-	struct block *block;
-	uint32_t units = units_for(size, grain);
-	int status = arena_take(heap->arena, (size_t)units << grain_shift(grain), &block);
+	int status = chunk_open(&heap->chunks, size, added);
 	if (status)
 		return status;
-	struct chunk *chunk = map_sparse(records_size(units));
-	if (chunk) {
-		*chunk = (struct chunk){
-			.start = block_address(block), .units = units, .shift = grain_shift(grain), .block = block};
-		*chunk->runs = (struct run){.chunk = chunk, .units = units, .discarded = units};
-		LIST_INSERT_HEAD(&heap->chunks, chunk, in_heap);
-		if (enter(heap, chunk, *opened = chunk))
-			return 0;
+	struct chunk *chunk = *added;
+	chunk->shift = shift;
+	chunk->units = (uint32_t)(size >> shift);
+	if (!(chunk->runs = map_sparse(records_size(chunk)))) {
+		chunk_close(&heap->chunks, chunk, false);
+		return fault(ENOMEM, "out of memory");
 	}
-	chunk ? chunk_close(heap, chunk) : arena_give(heap->arena, block);
-	return fault(ENOMEM, "out of memory");
+	*chunk->runs = (struct run){.chunk = chunk, .units = chunk->units, .discarded = chunk->units};
+	return 0;
 }
 
-/* Takes a chunk out of its pool if it is all free, and `discarded` that many of its units. */
+static void drop_chunk(struct heap *heap, struct chunk *chunk, bool keep)
+{
+	if (heap->trimming == chunk)
+		heap->trimming = LIST_NEXT(chunk, in_chunks);
+	munmap(chunk->runs, records_size(chunk));
+	chunk_close(&heap->chunks, chunk, keep);
+}
+
+/* Takes a chunk out of its pool if it is all free, and so many of its units are discarded. */
 static bool leave_pool(struct chunk *chunk, uint32_t discarded)
 {
 	struct pool *pool = chunk->pool;
 	struct run *run = chunk->runs;
 	pthread_mutex_lock(&pool->lock);
-	bool leaves = run->is_free && run->units == chunk->units && run->discarded >= discarded;
+	bool leaves = !chunk->regions && run->is_free && run->units == chunk->units && run->discarded >= discarded;
 	if (leaves) {
 		bin_remove(pool, run);
-		pool->bytes -= chunk_size(chunk);
+		pool->bytes -= chunk->segment.size;
 	}
 	pthread_mutex_unlock(&pool->lock);
 	return leaves;
 }
 
-static void close_free_chunks(struct heap *heap, const struct pool *only)
+static void drop_free_chunks(struct heap *heap, const struct pool *only)
 {
-	for (struct chunk *chunk = LIST_FIRST(&heap->chunks), *next; chunk; chunk = next) {
-		next = LIST_NEXT(chunk, in_heap);
+	for (struct chunk *chunk = LIST_FIRST(&heap->chunks.all), *next; chunk; chunk = next) {
+		next = LIST_NEXT(chunk, in_chunks);
 		if ((!only || chunk->pool == only) && leave_pool(chunk, 0))
-			chunk_close(heap, chunk);
+			drop_chunk(heap, chunk, false);
 	}
 }
 
-/* Any thread's free chunk will do, since its pages may still be resident. */
-static int get_chunk(struct heap *heap, const struct pool *pool, size_t size, unsigned grain, struct chunk **found)
+/* Any pool's free chunk will do, since its pages may still be resident. A new one doubles the pool. */
+static int get_chunk(struct heap *heap, const struct demand *demand, struct chunk **found)
 {
-	LIST_FOREACH(*found, &heap->chunks, in_heap)
-		if ((*found)->shift == grain_shift(grain) && chunk_size(*found) >= size && leave_pool(*found, 0))
+	LIST_FOREACH(*found, &heap->chunks.all, in_chunks)
+		if ((*found)->shift == demand->shift && (*found)->units >= demand->units && leave_pool(*found, 0))
 			return 0;
-	close_free_chunks(heap, pool); /* They are too small. */
-	size_t wanted = MAX(MIN(MIN(pool->bytes, CHUNK_MAX), CHUNK_UNITS_MAX << grain_shift(grain)), CHUNK_MIN);
-	if (!chunk_open(heap, (wanted + size - 1) / size * size, grain, found))
+	drop_free_chunks(heap, demand->pool); /* They are too small. */
+	size_t size = (size_t)demand->units << demand->shift;
+	size_t growth = MIN(demand->pool->bytes, MIN(GROWTH_MAX, GROWTH_UNITS_MAX << demand->shift));
+	if (!add_chunk(heap, roundup(MAX(growth, CHUNK_MIN), size), demand->shift, found))
 		return 0;
-	close_free_chunks(heap, nullptr);
-	return chunk_open(heap, MAX(size, CHUNK_MIN), grain, found);
+	drop_free_chunks(heap, nullptr);
+	return add_chunk(heap, MAX(size, CHUNK_MIN), demand->shift, found);
 }
 
-int heap_grow_and_take(struct heap *heap, size_t size, void **data)
+static int grow_and_take(struct heap *heap, size_t size, struct demand *demand, void **data)
 {
-	if (size > REQUEST_MAX)
-		return fault(ENOMEM, "%zu bytes are more than one allocation can have", size);
-	unsigned grain = grain_for(size);
-	uint32_t units = units_for(size, grain);
-	struct pool *pool = own_pool(heap, grain);
+	struct pool *pool = demand->pool;
 	struct chunk *chunk;
-	int status = get_chunk(heap, pool, (size_t)units << grain_shift(grain), grain, &chunk);
+	int status = size > REQUEST_MAX ? fault(ENOMEM, "%zu bytes are more memory than one allocation can have", size)
+					: get_chunk(heap, demand, &chunk);
 	if (status)
 		return status;
 	pthread_mutex_lock(&pool->lock);
 	chunk->pool = pool;
-	pool->bytes += chunk_size(chunk);
+	pool->bytes += chunk->segment.size;
 	bin_insert(pool, chunk->runs);
-	*data = cut(pool, chunk->runs, units);
+	*data = cut(demand, chunk->runs);
 	pthread_mutex_unlock(&pool->lock);
 	return 0;
 }
 
-/* Discards up to PAGES_STEP more of a free run, from its end, and the records with it. Returns how many bytes. */
+int heap_grow_and_take(struct heap *heap, size_t size, void **data)
+{
+	struct demand demand = demand_for(heap, own_row(), size);
+	return grow_and_take(heap, size, &demand, data);
+}
+
+/* Discards up to PAGES_STEP more of a free run, from its end, and at last its records. Returns how many bytes. */
 static size_t discard_some(struct heap *heap, struct run *run)
 {
-	const struct chunk *chunk = run->chunk;
-	size_t first = (size_t)(run - chunk->runs), last = first + run->units, to = last - run->discarded;
-	size_t from = to - MIN(run->idle - run->discarded, PAGES_STEP >> chunk->shift);
-	run->discarded = (uint32_t)(last - from);
-	uint64_t start = align_up(from << chunk->shift, page_size());
-	uint64_t end = MIN(align_up(to << chunk->shift, page_size()), align_down(last << chunk->shift, page_size()));
-	if (start < end)
-		store_discard(heap->arena->store->fd, block_offset(chunk->block) + start, end - start);
+	struct chunk *chunk = run->chunk;
+	size_t start = (size_t)(run - chunk->runs) << chunk->shift, end = start + ((size_t)run->units << chunk->shift);
+	size_t to = end - ((size_t)run->discarded << chunk->shift);
+	size_t size = MIN((size_t)(run->idle - run->discarded) << chunk->shift, PAGES_STEP);
+	chunk_discard(&heap->chunks, chunk, to - size, MIN(align_up(to, page_size()), end));
+	run->discarded += (uint32_t)(size >> chunk->shift);
 	start = align_up((uintptr_t)(run + 1), page_size());
 	end = align_down((uintptr_t)(run + run->units), page_size());
 	if (start < end && run->discarded == run->units)
 		madvise((void *)start, end - start, MADV_DONTNEED);
-	return (to - from) << chunk->shift;
+	return size;
 }
 
-/* Returns whether the pass is done with the chunk. */
+/* Takes a step through a chunk's idle runs. If that was the last, all its free runs become idle, and it returns true.
+ */
 static bool trim_chunk(struct heap *heap, struct chunk *chunk)
 {
 	constexpr size_t call_cost = 16 * KIB;
@@ -347,40 +294,82 @@ static bool trim_chunk(struct heap *heap, struct chunk *chunk)
 
 void heap_age(struct heap *heap)
 {
-	heap->trimming = heap->trimming ?: LIST_FIRST(&heap->chunks);
+	heap->trimming = heap->trimming ?: LIST_FIRST(&heap->chunks.all);
 }
 
 bool heap_trim(struct heap *heap)
 {
-	for (struct chunk *chunk; (chunk = heap->trimming);) {
+	bool worked = false;
+	for (struct chunk *chunk; !worked && (chunk = heap->trimming);) {
 		pthread_mutex_lock(&chunk->pool->lock);
-		bool has_work = !chunk->is_trimmed;
-		if (!has_work || trim_chunk(heap, chunk))
-			heap->trimming = LIST_NEXT(chunk, in_heap);
+		worked = !chunk->is_trimmed;
+		if (!worked || trim_chunk(heap, chunk))
+			heap->trimming = LIST_NEXT(chunk, in_chunks);
 		pthread_mutex_unlock(&chunk->pool->lock);
-		if (has_work && leave_pool(chunk, chunk->units))
-			chunk_close(heap, chunk);
-		if (has_work)
-			return true;
+		if (leave_pool(chunk, chunk->units))
+			drop_chunk(heap, chunk, false);
 	}
-	return false;
+	return worked;
 }
 
-int heap_open(struct heap *heap, struct arena *arena)
+static void discard_kept(struct heap *heap)
 {
-	/* Zeros are unlocked mutexes and empty lists, so a pool costs nothing until it is used. */
-	*heap = (struct heap){.arena = arena, .tables = map_sparse(sizeof(*heap->tables))};
-	return heap->tables ? 0 : fault(ENOMEM, "out of memory");
+	for (struct chunk *chunk = LIST_FIRST(&heap->chunks.all), *next; chunk; chunk = next) {
+		next = LIST_NEXT(chunk, in_chunks);
+		if (!is_for_regions(heap, chunk))
+			continue;
+		if (leave_pool(chunk, 0)) {
+			drop_chunk(heap, chunk, false);
+			continue;
+		}
+		pthread_mutex_lock(&chunk->pool->lock);
+		while (!chunk->is_trimmed)
+			trim_chunk(heap, chunk);
+		pthread_mutex_unlock(&chunk->pool->lock);
+	}
+	heap->kept = 0;
+}
+
+int heap_take_for_region(struct heap *heap, size_t size, void **data)
+{
+	bool whole_pages = size > page_size() && size <= REQUEST_MAX; /* For views, and for the caller's madvise. */
+	struct demand demand = demand_for(heap, REGIONS, whole_pages ? align_up(size, page_size()) : size);
+	*data = size <= REQUEST_MAX ? take(&demand) : nullptr;
+	int status = *data ? 0 : grow_and_take(heap, size, &demand, data);
+	if (status)
+		return status;
+	heap->kept -= MIN(heap->kept, demand.dirty);
+	if (demand.dirty <= CLEARED_MAX) {
+		memset(*data, 0, demand.dirty);
+		return 0;
+	}
+	struct chunk *chunk = chunk_at(&heap->chunks, *data, 1);
+	size_t start = (size_t)((char *)*data - chunk->segment.address);
+	chunk_discard(&heap->chunks, chunk, start, start + demand.dirty);
+	return 0;
+}
+
+void heap_give_from_region(struct heap *heap, void *data)
+{
+	if ((heap->kept += heap_give(heap, data, true)) > KEPT_MAX)
+		discard_kept(heap);
+}
+
+int heap_open(struct heap *heap, struct store *store)
+{
+	if (!(heap->tables = map_sparse(sizeof(*heap->tables))))
+		return fault(ENOMEM, "out of memory");
+	heap->chunks = (struct chunks){.store = store, .directory = heap->tables->directory};
+	return 0;
 }
 
 void heap_close(struct heap *heap)
 {
 	if (!heap->tables)
 		return;
-	while (!LIST_EMPTY(&heap->chunks))
-		chunk_close(heap, LIST_FIRST(&heap->chunks));
-	for (size_t i = 0; i < DIRECTORY_WIDTH; i++)
-		if (heap->tables->directory[i])
-			munmap(heap->tables->directory[i], DIRECTORY_WIDTH * sizeof(struct entry));
+	discard_kept(heap);
+	for (struct chunk *chunk; (chunk = LIST_FIRST(&heap->chunks.all));)
+		drop_chunk(heap, chunk, is_for_regions(heap, chunk));
+	chunks_close(&heap->chunks);
 	munmap(heap->tables, sizeof(*heap->tables));
 }

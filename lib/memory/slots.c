@@ -22,22 +22,15 @@ bool keyed_count_add(_Atomic uint64_t *word, uint64_t key, int change)
 	return true;
 }
 
-bool slot_join(struct slot *slot, uint64_t key)
-{
-	return keyed_count_add(&slot->users, key, 1);
-}
-
-void slot_leave(struct slot *slot, uint64_t key)
-{
-	keyed_count_add(&slot->users, key, -1);
-}
-
 void slots_hold(struct slots *slots, struct slot *_Atomic **held, struct slot *slot)
 {
 	if (*held && load_relaxed(*held) != slot)
 		atomic_store(*held, slot);
 	for (unsigned tries = 0; !*held; tries++) {
 		struct slot *_Atomic *candidate = &slots->serving[tries % SERVING_MAX];
+		unsigned used = atomic_load(&slots->serving_used);
+		if (used == tries && used < SERVING_MAX) /* Pairs with slots_await_executors. */
+			atomic_compare_exchange_strong(&slots->serving_used, &used, used + 1);
 		if (atomic_compare_exchange_strong(candidate, &(struct slot *){}, slot))
 			*held = candidate;
 		else if (tries >= SERVING_MAX)
@@ -47,7 +40,7 @@ void slots_hold(struct slots *slots, struct slot *_Atomic **held, struct slot *s
 
 void slots_await_executors(struct slots *slots, const struct slot *slot)
 {
-	for (unsigned i = 0; i < SERVING_MAX; i++)
+	for (unsigned i = atomic_load(&slots->serving_used); i--;)
 		for (unsigned tries = 0; unlikely(atomic_load(&slots->serving[i]) == slot); tries++)
 			tries < 1000 ? cpu_relax() : clock_pause(10 * MICROSECOND);
 }
@@ -62,14 +55,14 @@ int slots_take(struct slots *slots, uint32_t *index)
 	*index = load_relaxed(&slots->count);
 	if (*index == UINT32_MAX)
 		return fault(ENOMEM, "a context can't have more than 2^32 - 1 regions");
-	unsigned chunk = slot_chunk(*index);
-	if (!slots->chunks[chunk]) {
+	unsigned tier = slot_tier(*index);
+	if (!slots->tiers[tier]) {
 		struct segment segment;
-		int status = store_grow(slots->store, chunk_bytes(chunk), &segment);
+		int status = store_grow(slots->store, tier_bytes(tier), &segment);
 		if (status)
 			return status;
-		slots->chunks[chunk] = (struct slot *)segment.address;
-		store_release(&slots->store->header->chunk_offsets[chunk], segment.offset); /* Pairs with peer_slot. */
+		slots->tiers[tier] = (struct slot *)segment.address;
+		store_release(&slots->store->header->tier_offsets[tier], segment.offset); /* Pairs with peer_slot. */
 	}
 	store_release(&slots->count, *index + 1); /* Pairs with slots_find. */
 	return 0;
@@ -79,19 +72,19 @@ void slots_give(struct slots *slots, uint32_t index)
 {
 	const struct interval *extent = extents_give(&slots->free, index, 1);
 	uint64_t per_page = page_size() / sizeof(struct slot), first = align_down(index, per_page);
-	uint64_t chunk_offset = load_relaxed(&slots->store->header->chunk_offsets[slot_chunk(index)]);
+	uint64_t tier_offset = load_relaxed(&slots->store->header->tier_offsets[slot_tier(index)]);
 	if (extent && extent->start <= first && extent->end >= first + per_page)
-		store_discard(slots->store->fd, chunk_offset + slot_place((uint32_t)first) * sizeof(struct slot),
+		store_discard(slots->store->fd, tier_offset + slot_place((uint32_t)first) * sizeof(struct slot),
 			      page_size());
 }
 
 void slots_close(struct slots *slots)
 {
 	extents_close(slots->free);
-	for (unsigned chunk = 0; chunk < SLOT_CHUNKS && slots->chunks[chunk]; chunk++) {
+	for (unsigned tier = 0; tier < SLOT_TIERS && slots->tiers[tier]; tier++) {
 		/* A peer's view keeps the file. */
-		store_discard(slots->store->fd, slots->store->header->chunk_offsets[chunk], chunk_bytes(chunk));
-		munmap(slots->chunks[chunk], chunk_bytes(chunk));
+		store_discard(slots->store->fd, slots->store->header->tier_offsets[tier], tier_bytes(tier));
+		munmap(slots->tiers[tier], tier_bytes(tier));
 	}
 }
 
@@ -107,14 +100,6 @@ uint64_t slots_draw_key(struct slots *slots)
 		slots->keys_left = (unsigned)((size_t)MAX(drawn, 0) / sizeof(*slots->keys));
 	}
 	return slots->keys[--slots->keys_left] ?: 1;
-}
-
-void slot_publish(struct slot *slot, uint64_t key)
-{
-	store_relaxed(&slot->users, key << 32);
-	store_relaxed(&slot->views, key << 32);
-	store_relaxed(&slot->signal, 0);
-	store_release(&slot->key, key); /* Pairs with the key's check in find_slot and in attach. */
 }
 
 bool slot_revoke(struct slot *slot)

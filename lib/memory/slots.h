@@ -16,6 +16,7 @@ enum {
 	SLOT_WRITABLE = 4,   /* Its pages were found to be. */
 	SLOT_GPU_MAPPED = 8, /* A peer has mapped its device memory. */
 	SLOT_GPU = 16,
+	SLOT_WARM = 32, /* It has a run of prefetched memory. */
 };
 
 struct slot {
@@ -27,7 +28,7 @@ struct slot {
 	uint32_t root;		/* The index of the region that it is a slice of, at any remove, or else its own. */
 	struct segment segment; /* Where its shared pages are; of size 0 if it has none. */
 
-	/* On a line of its own, so that a waiter does not slow the key's readers. */
+	/* On another line, so that a waiter does not slow the key's readers, and a peer seldom needs both. */
 	alignas(CACHE_LINE) _Atomic uint64_t signal;
 	struct event_count event;
 
@@ -40,12 +41,6 @@ struct slot {
 	_Atomic uint64_t views; /* Like `users`. See view.h. */
 };
 
-/* Where an allocated region starts in the store. */
-static inline uint64_t slot_offset(const struct slot *slot)
-{
-	return slot->segment.offset + ((uintptr_t)slot->address - (uintptr_t)slot->segment.address);
-}
-
 /* For a word that has a key's low half, and then a count. Does nothing, and returns false, if it has another key's. */
 bool keyed_count_add(_Atomic uint64_t *word, uint64_t key, int change);
 
@@ -56,25 +51,32 @@ static inline void slot_signal(struct slot *slot, uint64_t add)
 }
 
 /* Both do nothing once the slot has another key. Check the key after joining: that pairs with slot_revoke. */
-bool slot_join(struct slot *slot, uint64_t key);
-void slot_leave(struct slot *slot, uint64_t key);
-
-/* Each chunk of the table is twice the last. */
-constexpr uint64_t FIRST_CHUNK_SLOTS = 512;
-
-static inline unsigned slot_chunk(uint32_t index)
+static inline bool slot_join(struct slot *slot, uint64_t key)
 {
-	return 63 - (unsigned)__builtin_clzll(index / FIRST_CHUNK_SLOTS + 1);
+	return keyed_count_add(&slot->users, key, 1);
+}
+
+static inline void slot_leave(struct slot *slot, uint64_t key)
+{
+	keyed_count_add(&slot->users, key, -1);
+}
+
+/* Each tier of the table is twice the last. */
+constexpr uint64_t FIRST_TIER_SLOTS = 512;
+
+static inline unsigned slot_tier(uint32_t index)
+{
+	return 63 - (unsigned)__builtin_clzll(index / FIRST_TIER_SLOTS + 1);
 }
 
 static inline size_t slot_place(uint32_t index)
 {
-	return index + FIRST_CHUNK_SLOTS - (FIRST_CHUNK_SLOTS << slot_chunk(index));
+	return index + FIRST_TIER_SLOTS - (FIRST_TIER_SLOTS << slot_tier(index));
 }
 
-static inline size_t chunk_bytes(unsigned chunk)
+static inline size_t tier_bytes(unsigned tier)
 {
-	return (FIRST_CHUNK_SLOTS << chunk) * sizeof(struct slot);
+	return (FIRST_TIER_SLOTS << tier) * sizeof(struct slot);
 }
 
 /* Where one queue of a peer says which key it is using: the signal word of a slot that has no key. */
@@ -85,15 +87,16 @@ struct hazard {
 	struct sender *sender; /* Its session's, by which the peer can be woken. */
 };
 
-constexpr unsigned SERVING_MAX = 16;
+constexpr unsigned SERVING_MAX = 15;
 
-/* The owner's lock guards it, but for `count`, the chunks that it covers, `serving` and the keys. */
+/* The owner's lock guards it, but for `count`, the tiers that it covers, `serving` and the keys. */
 struct slots {
 	struct store *store;
 	_Atomic uint32_t count;
-	struct slot *chunks[SLOT_CHUNKS];
+	struct slot *tiers[SLOT_TIERS];
 	/* The slots that serving threads are using: their hazard pointers. */
-	alignas(CACHE_LINE) struct slot *_Atomic serving[SERVING_MAX];
+	alignas(CACHE_LINE) atomic_uint serving_used; /* So many of them ever have been. */
+	struct slot *_Atomic serving[SERVING_MAX];
 	alignas(CACHE_LINE) struct interval *free; /* Indexes below `count`. */
 	LIST_HEAD(, hazard) hazards;
 	unsigned keys_left;
@@ -102,7 +105,7 @@ struct slots {
 
 static inline struct slot *slots_at(struct slots *slots, uint32_t index)
 {
-	return &slots->chunks[slot_chunk(index)][slot_place(index)];
+	return &slots->tiers[slot_tier(index)][slot_place(index)];
 }
 
 /* For an index that a peer gave. */
@@ -133,7 +136,13 @@ void slots_close(struct slots *slots);
 uint64_t slots_draw_key(struct slots *slots);
 
 /* Makes a slot answer to `key`, once the rest of it is filled in. */
-void slot_publish(struct slot *slot, uint64_t key);
+static inline void slot_publish(struct slot *slot, uint64_t key)
+{
+	store_relaxed(&slot->users, key << 32);
+	store_relaxed(&slot->views, key << 32);
+	store_relaxed(&slot->signal, 0);
+	store_release(&slot->key, key); /* Pairs with the key's check in find_slot and in attach. */
+}
 
 /* Refuses operations from now on. Returns whether a peer may still be in one, until slots_hazard_on says no. */
 bool slot_revoke(struct slot *slot);

@@ -5,7 +5,7 @@
 #include "memory/intervals.h"
 #include "memory/pages.h"
 
-constexpr unsigned SLOT_CHUNKS = 24;
+constexpr unsigned SLOT_TIERS = 24;
 
 /* At the start of the file. */
 struct store_header {
@@ -14,7 +14,7 @@ struct store_header {
 	alignas(2 * CACHE_LINE) _Atomic uint32_t polling; /* A caller is serving requests right now. */
 	alignas(2 * CACHE_LINE) atomic_bool forked;	  /* A child may share the allocated regions. */
 	_Atomic uint64_t recalls;			  /* See slots_recall. */
-	_Atomic uint64_t chunk_offsets[SLOT_CHUNKS];
+	_Atomic uint64_t tier_offsets[SLOT_TIERS];
 	uint64_t nonce, nonce_address; /* Tells the owner's memory from any other process's. */
 };
 
@@ -29,6 +29,11 @@ struct segment {
 	uint64_t offset, size;
 	char *address; /* In the owner. */
 };
+
+static inline uint64_t segment_offset(const struct segment *segment, const void *address)
+{
+	return segment->offset + ((uintptr_t)address - (uintptr_t)segment->address);
+}
 
 struct store {
 	int fd;

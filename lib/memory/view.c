@@ -125,14 +125,15 @@ static bool keep_viewed(struct interval **kept, int store_fd, const struct store
 {
 	struct slot slots[32];
 	uint64_t offset;
-	for (uint32_t index = 0; (offset = atomic_load(&header->chunk_offsets[slot_chunk(index)]));) {
-		if (!slot_place(index) && !keep(kept, offset, chunk_bytes(slot_chunk(index))))
+	for (uint32_t index = 0; (offset = atomic_load(&header->tier_offsets[slot_tier(index)]));) {
+		if (!slot_place(index) && !keep(kept, offset, tier_bytes(slot_tier(index))))
 			return false;
 		offset += slot_place(index) * sizeof(*slots);
 		if (pread(store_fd, slots, sizeof(slots), (off_t)offset) != sizeof(slots))
 			return false;
 		for (const struct slot *slot = slots; slot < slots + array_length(slots); slot++, index++)
-			if (slot_is_viewed(store_fd, slot, index) && !keep(kept, slot_offset(slot), slot->length))
+			if (slot_is_viewed(store_fd, slot, index) &&
+			    !keep(kept, segment_offset(&slot->segment, slot->address), slot->length))
 				return false;
 	}
 	return true;

@@ -77,12 +77,12 @@ static struct window *window_hold(struct peer *peer, struct segment segment)
 
 struct slot *peer_slot(struct peer *peer, uint32_t index)
 {
-	unsigned chunk = slot_chunk(index);
-	if (!peer->chunks[chunk]) {
-		uint64_t offset = load_acquire(&peer->header->chunk_offsets[chunk]); /* Pairs with slots_take. */
-		peer->chunks[chunk] = offset ? memfd_map(peer->store_fd, offset, chunk_bytes(chunk)) : nullptr;
+	unsigned tier = slot_tier(index);
+	if (!peer->tiers[tier]) {
+		uint64_t offset = load_acquire(&peer->header->tier_offsets[tier]); /* Pairs with slots_take. */
+		peer->tiers[tier] = offset ? memfd_map(peer->store_fd, offset, tier_bytes(tier)) : nullptr;
 	}
-	return peer->chunks[chunk] ? &peer->chunks[chunk][slot_place(index)] : nullptr;
+	return peer->tiers[tier] ? &peer->tiers[tier][slot_place(index)] : nullptr;
 }
 
 _Atomic uint64_t *peer_accept_grant(struct peer *peer, struct grant *grant)
@@ -137,13 +137,17 @@ static struct gpu_ipc *read_ipc(const struct peer *peer, uint64_t offset)
 static bool attach(p2prma_remote *remote)
 {
 	struct slot *slot = peer_slot(remote->peer, remote->target.slot);
-	if (!slot || atomic_load(&slot->key) != remote->target.key)
+	if (!slot)
 		return false;
+	prefetch_for_write(slot); /* Or it would be fetched once to read, and again to join. */
+	if (atomic_load(&slot->key) != remote->target.key)
+		return false;
+	unsigned flags = load_relaxed(&slot->flags);
 	struct segment segment = slot->segment;
 	remote->owner_address = slot->address;
-	struct gpu_ipc *ipc = slot->ipc ? read_ipc(remote->peer, slot->ipc) : nullptr;
-	bool truthful = remote->length <= slot->length && !(remote->flags & RIGHTS_MASK & ~slot->flags) &&
-			!(remote->flags & HANDLE_GPU) == !slot->gpu &&
+	struct gpu_ipc *ipc = (flags & SLOT_GPU) && slot->ipc ? read_ipc(remote->peer, slot->ipc) : nullptr;
+	bool truthful = remote->length <= slot->length && !(remote->flags & RIGHTS_MASK & ~flags) &&
+			!(remote->flags & HANDLE_GPU) == !(flags & SLOT_GPU) &&
 			!(((uintptr_t)slot->address ^ remote->target.address) % sizeof(uint64_t));
 	/* Pairs with slot_revoke and slot_publish: with the same key still there, the fields above were its own. */
 	atomic_thread_fence(memory_order_acquire);
@@ -176,7 +180,7 @@ void remote_attach_now(p2prma_remote *remote)
 	if (load_relaxed(&remote->attachment) == UNATTACHED)
 		store_release(&remote->attachment, attach(remote) ? ATTACHED : NEVER_ATTACHED);
 	pthread_mutex_unlock(lock);
-	if (remote->window)
+	if (remote->window && (load_relaxed(&remote->slot->flags) & SLOT_WARM))
 		map_warm_pages(remote);
 }
 
@@ -201,10 +205,10 @@ void peer_unmap(struct peer *peer)
 	if (!peer->header)
 		return;
 	tdestroy(peer->windows, window_free);
-	for (unsigned chunk = 0; chunk < SLOT_CHUNKS; chunk++)
-		if (peer->chunks[chunk])
-			munmap(peer->chunks[chunk], chunk_bytes(chunk));
-	memset(peer->chunks, 0, sizeof(peer->chunks));
+	for (unsigned tier = 0; tier < SLOT_TIERS; tier++)
+		if (peer->tiers[tier])
+			munmap(peer->tiers[tier], tier_bytes(tier));
+	memset(peer->tiers, 0, sizeof(peer->tiers));
 	munmap(peer->header, sizeof(*peer->header));
 	descriptor_close(peer->store_fd);
 	descriptor_close(peer->memory_fd);

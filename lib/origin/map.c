@@ -39,7 +39,7 @@ static int open_view(p2prma_remote *remote)
 	struct peer *peer = remote->peer;
 	struct view *view = &remote->view;
 	const struct slot *slot = remote->slot;
-	uint64_t offset = slot_offset(slot);
+	uint64_t offset = segment_offset(&slot->segment, slot->address);
 	bool in_store = range_fits(offset - slot->segment.offset, remote->length, slot->segment.size);
 	view->index = slot->root;
 	view->slot = peer_slot(peer, view->index);

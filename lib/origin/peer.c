@@ -66,9 +66,10 @@ int p2prma_remote_import(p2prma_context *context, const p2prma_handle *handle, p
 	int status = check_call(context && handle && imported, &context->host) ?: handle_decode(handle, &fields);
 	if (status)
 		return status;
-	p2prma_remote *remote = malloc(sizeof(*remote));
 	struct origin *origin = &context->origin;
 	pthread_mutex_lock(&origin->lock);
+	p2prma_remote *remote = origin->spare_remote ?: malloc(sizeof(*remote));
+	origin->spare_remote = nullptr;
 	struct peer *peer = remote ? peer_find(origin, &fields.contact) : nullptr;
 	if (peer) {
 		if (unlikely(address_set_is_newer(&fields.contact.addresses, &peer->contact.addresses)))
@@ -111,7 +112,11 @@ static void remote_free(p2prma_remote *remote)
 	view_close(&remote->peer->view_locks, &remote->view);
 	remote_detach(remote);
 	LIST_REMOVE(remote, in_peer);
-	free(remote);
+	struct origin *origin = remote->peer->origin;
+	if (origin->spare_remote)
+		free(remote);
+	else
+		origin->spare_remote = remote;
 }
 
 void remote_release(p2prma_remote *remote)
@@ -158,5 +163,6 @@ void origin_close(struct origin *origin)
 	pthread_mutex_lock(&origin->lock);
 	tdestroy(origin->peers, peer_free);
 	free(origin->spare_numbers);
+	free(origin->spare_remote);
 	pthread_mutex_unlock(&origin->lock);
 }

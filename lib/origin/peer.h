@@ -11,6 +11,7 @@ struct origin {
 	pthread_mutex_t lock; /* For all of this, for peers, and for changing a queue's table of links. */
 	void *peers;	      /* A tree, by identity. */
 	struct peer *recent;  /* Kept even when nothing refers to it, since handles come in runs. */
+	p2prma_remote *spare_remote;
 	LIST_HEAD(, peer) mapped_peers;
 	uint32_t *spare_numbers; /* Of peers that have gone. */
 	uint32_t spare_count, peer_count;
@@ -37,7 +38,7 @@ struct peer {
 	/* Its store, from the first grant. */
 	int store_fd;
 	struct store_header *header;
-	struct slot *chunks[SLOT_CHUNKS];
+	struct slot *tiers[SLOT_TIERS];
 	void *windows; /* A tree of its mapped segments. */
 	struct view_locks *view_locks;
 };

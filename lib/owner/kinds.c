@@ -19,6 +19,7 @@ static void prefetch_host(p2prma_region *region, char *address, size_t length)
 	if (load_relaxed(&slot->warm_end) != (uintptr_t)address)
 		store_relaxed(&slot->warm_start, (uintptr_t)address);
 	store_relaxed(&slot->warm_end, (uintptr_t)address + length);
+	atomic_fetch_or(&slot->flags, SLOT_WARM);
 }
 
 int p2prma_region_advise(p2prma_region *region, size_t offset, size_t length, p2prma_advice advice, int device)
@@ -49,13 +50,14 @@ int p2prma_region_advise(p2prma_region *region, size_t offset, size_t length, p2
 void ipc_export(p2prma_region *region)
 {
 	struct slot *slot = region->slot;
+	struct heap *heap = &region->owner->heap;
 	struct gpu_ipc ipc = {.key = region->key, .slot = region->index};
 	if (slot->gpu->driver->ipc_export(slot->gpu, slot->address, &ipc) ||
-	    arena_take(&region->owner->arena, sizeof(ipc), &region->block)) {
+	    heap_take_for_region(heap, sizeof(ipc), &region->block)) {
 		host_log(region->owner->host, LOG_INFO, "device memory goes through host memory, even on this host: %s",
 			 last_cause());
 		return;
 	}
-	memcpy(block_address(region->block), &ipc, sizeof(ipc));
-	slot->ipc = block_offset(region->block);
+	memcpy(region->block, &ipc, sizeof(ipc));
+	slot->ipc = segment_offset(&chunk_at(&heap->chunks, region->block, sizeof(ipc))->segment, region->block);
 }

@@ -22,7 +22,7 @@ static bool trim_step(void *object, bool)
 	struct owner *owner = object;
 	if (!try_regions_lock(owner))
 		return false;
-	bool worked = heap_trim(&owner->heap) || arena_trim(&owner->arena);
+	bool worked = heap_trim(&owner->heap);
 	pthread_mutex_unlock(&owner->regions_lock);
 	return worked;
 }
@@ -38,7 +38,6 @@ static void retire_idle_memory(void *object, uint64_t)
 	if (!try_regions_lock(owner))
 		return;
 	regions_check_viewed(owner, VIEW_CHECKS_MAX);
-	arena_age(&owner->arena);
 	heap_age(&owner->heap);
 	pthread_mutex_unlock(&owner->regions_lock);
 	if (trim_step(owner, false))
@@ -49,7 +48,7 @@ int owner_open(struct owner *owner, struct host *host)
 {
 	static const struct source_handlers handlers = {trim_step, is_trimmed, retire_idle_memory};
 	owner->host = host;
-	owner->slots.store = owner->arena.store = &owner->store;
+	owner->slots.store = &owner->store;
 	owner->maps = pages_open_maps();
 	owner->shares = (struct shares){.store = &owner->store, .maps = owner->maps, .userfaults = -1};
 	owner->inbox =
@@ -59,7 +58,7 @@ int owner_open(struct owner *owner, struct host *host)
 	TAILQ_INIT(&owner->spares);
 	owner->lock = owner->regions_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 	owner->gpu_regions_lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-	int status = store_open(&owner->store) ?: heap_open(&owner->heap, &owner->arena);
+	int status = store_open(&owner->store) ?: heap_open(&owner->heap, &owner->store);
 	if (status || !(owner->trimmer = loop_add(&host->loop, &handlers, owner)))
 		return status ?: -ENOMEM;
 	source_unlock(owner->trimmer);
@@ -70,7 +69,7 @@ void owner_before_fork(struct owner *owner)
 {
 	pthread_mutex_lock(&owner->regions_lock);
 	shares_before_fork(&owner->shares);
-	if (owner->arena.mapped)
+	if (owner->heap.chunks.bytes)
 		atomic_store(&owner->store.header->forked, true);
 }
 
@@ -99,11 +98,9 @@ void owner_close(struct owner *owner)
 	gpus_close(owner->gpus);
 	regions_check_viewed(owner, UINT_MAX);
 	heap_close(&owner->heap);
-	arena_close(&owner->arena);
 	TAILQ_CONCAT(&owner->spares, &owner->viewed, in_owner);
 	for (p2prma_region *region = TAILQ_FIRST(&owner->spares), *next; region; region = next) {
 		next = TAILQ_NEXT(region, in_owner);
-		free(region->block);
 		free(region);
 	}
 	shares_close(&owner->shares);

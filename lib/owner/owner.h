@@ -22,7 +22,6 @@ struct owner {
 
 	/* May be held for long, so the loop waits for it only briefly. It comes before `lock` and the origin's. */
 	pthread_mutex_t regions_lock;
-	struct arena arena;
 	struct heap heap;
 	struct shares shares;
 	struct gpu *gpus;
@@ -49,8 +48,9 @@ struct p2prma_region {
 	uint64_t key;
 	struct p2prma_region *parent;
 	struct pin *_Atomic pin;
-	/* A slice has neither. */
-	struct block *block; /* The one that its memory is in, or that has the IPC handle to its device memory. */
+	/* A slice has none of these three. */
+	struct chunk *chunk; /* That its memory lies in. */
+	void *block;	     /* From the heap: its memory, or the IPC handle to its device memory. */
 	struct region_range *range;
 	uint32_t index;
 	atomic_uint slices;

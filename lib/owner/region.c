@@ -13,27 +13,12 @@
 constexpr uint64_t HAZARD_PATIENCE = 3 * SECOND;
 constexpr unsigned SPARES_MAX = 256;
 
-/* What a new region is made of. */
-struct plan {
-	char *address;
-	size_t length;
-	unsigned flags;
-	p2prma_region *parent;
-	bool share_pages;
-};
-
-/* A region with a slot. Everything down to region_install runs under regions_lock. */
-static int region_take(struct owner *owner, p2prma_region **taken)
+/* Everything down to region_fill runs under regions_lock. */
+static never_inline int add_spare(struct owner *owner)
 {
-	p2prma_region *region = *taken = TAILQ_FIRST(&owner->spares);
-	if (likely(region)) {
-		TAILQ_REMOVE(&owner->spares, region, in_owner);
-		owner->spare_count--;
-		return 0;
-	}
-	if (!(region = malloc(sizeof(*region))))
+	p2prma_region *region = calloc(1, sizeof(*region));
+	if (!region)
 		return fault(ENOMEM, "out of memory");
-	*region = (p2prma_region){.owner = owner};
 	pthread_mutex_lock(&owner->lock);
 	int status = slots_take(&owner->slots, &region->index);
 	pthread_mutex_unlock(&owner->lock);
@@ -41,8 +26,10 @@ static int region_take(struct owner *owner, p2prma_region **taken)
 		free(region);
 		return status;
 	}
+	region->owner = owner;
 	region->slot = slots_at(&owner->slots, region->index);
-	*taken = region;
+	TAILQ_INSERT_HEAD(&owner->spares, region, in_owner);
+	owner->spare_count++;
 	return 0;
 }
 
@@ -70,27 +57,40 @@ void regions_check_viewed(struct owner *owner, unsigned patience)
 			first_kept = first_kept ?: region;
 			patience--;
 		} else {
-			arena_retire(&owner->arena, region->block);
+			heap_give(&owner->heap, region->block, true); /* The trimmer discards it, in steps. */
 			region_give(owner, region);
 		}
 	}
 }
 
+/* Returns whether its memory is the heap's, which peers map. */
+static always_inline_ bool find_chunk(struct owner *owner, p2prma_region *region)
+{
+	struct slot *slot = region->slot;
+	if (!(region->chunk = chunk_at(&owner->heap.chunks, slot->address, slot->length)))
+		return false;
+	region->chunk->regions++;
+	region->flags |= HANDLE_SHARED;
+	slot->segment = region->chunk->segment;
+	return true;
+}
+
 static int allocate(struct owner *owner, p2prma_region *region)
 {
 	regions_check_viewed(owner, 2);
-	int status = arena_take(&owner->arena, region->slot->length, &region->block);
-	if (!status) {
-		region->slot->address = block_address(region->block);
-		region->slot->segment = region->block->home->segment;
-	}
+	int status = heap_take_for_region(&owner->heap, region->slot->length, &region->block);
+	region->slot->address = region->block;
+	if (!status)
+		find_chunk(owner, region);
 	return status;
 }
 
 /* For a caller's buffer, which may be any kind of memory. */
-static int adopt(struct owner *owner, p2prma_region *region, bool share_pages)
+static always_inline_ int adopt(struct owner *owner, p2prma_region *region, bool share_pages)
 {
 	struct slot *slot = region->slot;
+	if (find_chunk(owner, region))
+		return 0;
 	int kind = slot->address ? gpu_identify(&owner->gpus, slot->address, slot->length, &slot->gpu)
 				 : P2PRMA_MEMORY_HOST;
 	int status = kind < 0 ? kind : slot->gpu ? region_index_gpu(region) : 0;
@@ -99,42 +99,48 @@ static int adopt(struct owner *owner, p2prma_region *region, bool share_pages)
 	region->flags |= (unsigned)kind << HANDLE_KIND_SHIFT;
 	if (kind == P2PRMA_MEMORY_DEVICE && owner->host->paths[PATH_SHM])
 		ipc_export(region);
-	if (!slot->gpu && slot->length && (region->block = arena_hold(&owner->arena, slot->address, slot->length))) {
-		slot->segment = region->block->home->segment;
-		region->flags |= HANDLE_SHARED;
-	} else if (kind == P2PRMA_MEMORY_HOST && share_pages && owner->host->paths[PATH_SHM]) {
+	if (kind == P2PRMA_MEMORY_HOST && share_pages && owner->host->paths[PATH_SHM])
 		region_share_pages(region);
-	}
 	return 0;
 }
 
-static int region_install(struct owner *owner, const struct plan *plan, p2prma_region *region)
+/* What a new region is made of. */
+struct plan {
+	char *address;
+	size_t length;
+	unsigned flags;
+	p2prma_region *parent;
+	bool share_pages;
+};
+
+/* Makes a region of a spare. */
+static always_inline_ int region_fill(struct owner *owner, struct plan plan, p2prma_region *region)
 {
 	static const struct slot no_parent;
-	const struct slot *parent = plan->parent ? plan->parent->slot : &no_parent;
+	const struct slot *parent = plan.parent ? plan.parent->slot : &no_parent;
 	struct slot *slot = region->slot;
-	region->parent = plan->parent;
-	region->flags = plan->flags;
-	slot->address = plan->address;
-	slot->length = plan->length;
-	slot->root = plan->parent ? parent->root : region->index;
+	region->parent = plan.parent;
+	region->flags = plan.flags;
+	slot->address = plan.address;
+	slot->length = plan.length;
+	slot->root = plan.parent ? parent->root : region->index;
 	slot->segment = parent->segment;
 	slot->gpu = parent->gpu;
 	slot->ipc = parent->ipc;
-	store_relaxed(&slot->warm_start, load_relaxed(&parent->warm_start));
-	store_relaxed(&slot->warm_end, load_relaxed(&parent->warm_end));
+	store_relaxed(&slot->warm_start, plan.parent ? load_relaxed(&parent->warm_start) : 0);
+	store_relaxed(&slot->warm_end, plan.parent ? load_relaxed(&parent->warm_end) : 0);
 	int status = (region->key = slots_draw_key(&owner->slots)) ? 0 : -EIO;
-	if (!status && !plan->parent)
-		status = plan->flags & HANDLE_ALLOCATED ? allocate(owner, region)
-							: adopt(owner, region, plan->share_pages);
-	if (status) {
-		region_give(owner, region);
+	if (!status && !plan.parent)
+		status = plan.flags & HANDLE_ALLOCATED ? allocate(owner, region)
+						       : adopt(owner, region, plan.share_pages);
+	if (status)
 		return status;
-	}
-	store_relaxed(&slot->flags,
-		      (region->flags & RIGHTS_MASK) | (slot->gpu ? SLOT_GPU : 0) |
-			      (region->block || region->flags & (HANDLE_ALLOCATED | HANDLE_GPU) ? SLOT_WRITABLE : 0));
+	unsigned inherited = plan.parent ? load_relaxed(&parent->flags) & (SLOT_WRITABLE | SLOT_WARM) : 0;
+	store_relaxed(&slot->flags, (region->flags & RIGHTS_MASK) | inherited | (slot->gpu ? SLOT_GPU : 0) |
+					    (slot->gpu || region->chunk ? SLOT_WRITABLE : 0));
 	slot_publish(slot, region->key);
+	TAILQ_REMOVE(&owner->spares, region, in_owner);
+	owner->spare_count--;
 	TAILQ_INSERT_TAIL(&owner->regions, region, in_owner);
 	owner->unindexed = owner->unindexed ?: region;
 	return 0;
@@ -154,18 +160,19 @@ static struct pin *region_pin(p2prma_region *region)
 	return pin;
 }
 
-static int region_open(struct owner *owner, const struct plan *plan, p2prma_region **opened)
+static always_inline_ int region_open(struct owner *owner, struct plan plan, p2prma_region **opened)
 {
-	p2prma_region *region;
 	pthread_mutex_lock(&owner->regions_lock);
-	int status = region_take(owner, &region) ?: region_install(owner, plan, region);
+	int status = likely(owner->spare_count) ? 0 : add_spare(owner);
+	p2prma_region *region = TAILQ_FIRST(&owner->spares);
+	status = status ?: region_fill(owner, plan, region);
 	pthread_mutex_unlock(&owner->regions_lock);
 	if (status)
 		return surface(status);
-	if (plan->parent)
-		atomic_fetch_add(&plan->parent->slices, 1);
+	if (plan.parent)
+		atomic_fetch_add(&plan.parent->slices, 1);
 	/* A smaller one is never used in place, so it needs no pin until it is exported. */
-	if (owner->host->pinning && plan->length > P2PRMA_COPY_MAX)
+	if (owner->host->pinning && plan.length > P2PRMA_COPY_MAX)
 		region_pin(region);
 	*opened = region;
 	return 0;
@@ -193,7 +200,7 @@ int p2prma_region_register(p2prma_context *context, void *data, size_t length, u
 		.flags = flags & RIGHTS_MASK,
 		.share_pages = flags & P2PRMA_SHARE_PAGES,
 	};
-	return region_open(&context->owner, &plan, region);
+	return region_open(&context->owner, plan, region);
 }
 
 int p2prma_region_alloc(p2prma_context *context, size_t length, unsigned flags, p2prma_region **region)
@@ -201,8 +208,8 @@ int p2prma_region_alloc(p2prma_context *context, size_t length, unsigned flags, 
 	int status = check_call(context && region, &context->host) ?: check_flags(flags);
 	if (status)
 		return status;
-	struct plan plan = {.length = length, .flags = (flags & RIGHTS_MASK) | HANDLE_SHARED | HANDLE_ALLOCATED};
-	return region_open(&context->owner, &plan, region);
+	struct plan plan = {.length = length, .flags = (flags & RIGHTS_MASK) | HANDLE_ALLOCATED};
+	return region_open(&context->owner, plan, region);
 }
 
 int p2prma_region_slice(p2prma_region *region, size_t offset, size_t length, unsigned flags, p2prma_region **slice)
@@ -224,7 +231,7 @@ int p2prma_region_slice(p2prma_region *region, size_t offset, size_t length, uns
 		.flags = (flags & RIGHTS_MASK) | (region->flags & ~RIGHTS_MASK),
 		.parent = region,
 	};
-	return region_open(region->owner, &plan, slice);
+	return region_open(region->owner, plan, slice);
 }
 
 void *p2prma_region_data(const p2prma_region *region)
@@ -305,13 +312,17 @@ static int region_discard(p2prma_region *region, bool forced)
 		owner->unindexed = TAILQ_NEXT(region, in_owner);
 	TAILQ_REMOVE(&owner->regions, region, in_owner);
 	int status = !parent && (region->range || owner->shares.pages) ? region_unindex(region) : 0;
+	if (region->chunk && (!status || forced)) {
+		region->chunk->regions--;
+		region->chunk = nullptr;
+	}
 	if (status && !forced) {
 		TAILQ_INSERT_HEAD(&owner->regions, region, in_owner);
 	} else if (region->block && slot_is_viewed(owner->store.fd, region->slot, region->index)) {
 		TAILQ_INSERT_TAIL(&owner->viewed, region, in_owner);
 	} else {
 		if (region->block)
-			arena_give(&owner->arena, region->block);
+			heap_give_from_region(&owner->heap, region->block);
 		region_give(owner, region);
 	}
 	pthread_mutex_unlock(&owner->regions_lock);

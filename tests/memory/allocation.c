@@ -74,6 +74,30 @@ Scenario(allocation, released_memory_goes_back_at_once_but_for_a_cache_and_that_
 	await_store_resident(store, 2 * MIB);
 }
 
+/* Now and then a large release has the free runs discarded, whose ends share pages with regions that stay. */
+Scenario(allocation, every_byte_comes_zeroed_and_stays_as_written, 0)
+{
+	struct {
+		p2prma_region *region;
+		size_t length;
+	} live[300] = {};
+	unsigned char *zeros = scratch(MIB), *ones = memset(scratch(MIB), 1, MIB);
+	uint64_t random = 1;
+
+	for (size_t round = 0; round < scaled(20000); round++) {
+		typeof(*live) *one = &live[random_below(&random, COUNT_OF(live))];
+
+		check(!one->region || !memcmp(p2prma_region_data(one->region), ones, one->length));
+		check_ok(p2prma_region_release(one->region));
+		if (!random_below(&random, 200))
+			check_ok(p2prma_region_release(allocate(rig, 17 * MIB)));
+		one->length = random_below(&random, (size_t)2 << random_below(&random, 20));
+		one->region = allocate(rig, one->length);
+		check(!memcmp(p2prma_region_data(one->region), zeros, one->length));
+		memset(p2prma_region_data(one->region), 1, one->length);
+	}
+}
+
 struct visit {
 	p2prma_handle handle;
 	unsigned char mark;
@@ -147,6 +171,6 @@ Scenario(allocation, a_core_dump_has_my_memory_and_no_peers, ALLOCATED | SHARED_
 	struct target mine = {.memory = rig->memory, .length = MIB, .rights = READ_WRITE};
 	target_create(rig->context, &mine);
 	check(has_flag(mine.data + MIB / 2, " sh") && !has_flag(mine.data + MIB / 2, " dd"));
-	/* A dump would fault in the rest of its segment. */
-	check(rig->memory != ALLOCATED || has_flag(mine.data + 3 * MIB, " dd"));
+	/* A dump faults in the rest of the mapping too. */
+	check_le(mapping_end(mine.data + MIB / 2) - (uintptr_t)mine.data, 2 * MIB);
 }

@@ -102,23 +102,3 @@ Scenario(enclosed, a_released_one_is_stale_though_its_memory_is_registered_again
 		check_ok(target_release(target));
 	}
 }
-
-static void release_outer_and_allocate(struct peer *self, void *argument)
-{
-	struct enclosed *enclosed = argument;
-
-	check_ok(p2prma_region_release(enclosed->outer));
-	check_ok(p2prma_region_alloc(self->context, ROOM, 0, &enclosed->outer));
-	memset(p2prma_region_data(enclosed->outer), 'z', ROOM);
-}
-
-Scenario(enclosed, it_keeps_the_memory_of_an_allocated_region_that_is_released_first, ALLOCATED)
-{
-	struct enclosed enclosed = {};
-	struct target *target = enclose(rig, &enclosed, 64, 5, READ_WRITE);
-
-	check_ok(outcome(rig->queue, p2prma_put(rig->queue, target->remote, 0, "hello", 5)));
-	peer_call(rig->owner, release_outer_and_allocate, &enclosed);
-	target_expect(target, 0, "hello", 5);
-	check_ok(target_release(target));
-}

@@ -190,7 +190,9 @@ Standalone(heap, bad_input_is_named_and_harms_nothing)
 	unsigned char *first = allocate(context, 8 * KIB), *freed = allocate(context, 8 * KIB);
 	unsigned char *joined = allocate(context, 8 * KIB), *last = allocate(context, 8 * KIB);
 	void *data, *foreign = allocate(other, 8 * KIB);
+	p2prma_region *region;
 
+	check_ok(p2prma_region_alloc(context, 8 * KIB, READ_WRITE, &region));
 	check_error(p2prma_memory_alloc(nullptr, 1, &data), EINVAL);
 	check_error(p2prma_memory_alloc(context, 1, nullptr), EINVAL);
 	check(allocate(context, 0) != allocate(context, 0));
@@ -199,7 +201,7 @@ Standalone(heap, bad_input_is_named_and_harms_nothing)
 	free_quietly(context, freed);
 	free_quietly(context, joined);
 	void *bad[] = {freed,	joined, first + 1,  first + 4 * KIB, first - 4 * KIB, first + MIB,
-		       foreign, &data,	scratch(8), (void *)8,	     (void *)-4096};
+		       foreign, &data,	scratch(8), (void *)8,	     (void *)-4096,   p2prma_region_data(region)};
 	for (size_t i = 0; i < COUNT_OF(bad); i++) {
 		plant_error();
 		p2prma_memory_free(context, bad[i]);

@@ -37,19 +37,34 @@ size_t count_lines(const char *name, const char *containing)
 	return count;
 }
 
-bool has_flag(const void *address, const char *flag)
+/* Leaves that mapping's "VmFlags:" in `line`, and returns its end. */
+static uintptr_t find_mapping(const void *address, char line[static 1024])
 {
 	FILE *smaps = fopen("/proc/self/smaps", "re");
-	char line[1024], *rest;
+	uintptr_t end = 0;
+	char *rest;
 
 	check(smaps);
-	for (bool inside = false; !inside || strncmp(line, "VmFlags:", 8);) {
-		check(fgets(line, sizeof(line), smaps));
+	while (end <= (uintptr_t)address || strncmp(line, "VmFlags:", 8)) {
+		check(fgets(line, 1024, smaps));
 		uintptr_t start = strtoull(line, &rest, 16);
-		if (*rest == '-')
-			inside = start <= (uintptr_t)address && (uintptr_t)address < strtoull(rest + 1, nullptr, 16);
+		if (*rest == '-' && start <= (uintptr_t)address)
+			end = strtoull(rest + 1, nullptr, 16);
 	}
 	fclose(smaps);
+	return end;
+}
+
+uintptr_t mapping_end(const void *address)
+{
+	return find_mapping(address, (char[1024]){});
+}
+
+bool has_flag(const void *address, const char *flag)
+{
+	char line[1024];
+
+	find_mapping(address, line);
 	return strstr(line, flag);
 }
 

@@ -13,6 +13,7 @@ unsigned char *map_anonymous(size_t size);
 size_t resident_pages(void *pages, size_t size);
 size_t count_lines(const char *file, const char *containing);
 
+uintptr_t mapping_end(const void *address);
 /* Whether the mapping at `address` has a flag of smaps, such as " dd". */
 bool has_flag(const void *address, const char *flag);
 
