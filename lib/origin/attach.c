@@ -190,7 +190,7 @@ void remote_detach(p2prma_remote *remote)
 		return;
 	for (size_t rights = 0; rights < array_length(remote->reach); rights++)
 		store_relaxed(&remote->reach[rights], 0);
-	if (remote->joined)
+	if (load_relaxed(&remote->joined))
 		slot_leave(remote->slot, remote->target.key);
 	if (remote->window)
 		window_release(remote->window);

@@ -9,6 +9,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+constexpr size_t FAULT_AROUND = 64 * KIB; /* The kernel's default. */
 constexpr unsigned SPANS_MAX = 256;
 constexpr size_t PROC_READ_MAX = 4 * KIB; /* Up to here, reading /proc/PID/mem is quicker than process_vm_readv. */
 /* A remote that is used less stays out of its slot's count, so that the owner's release needs no membarrier. */
@@ -125,19 +126,41 @@ static never_inline bool move_tile(const p2prma_remote *remote, size_t offset, c
 	return spans_copy(&spans);
 }
 
-int direct_enter(_Atomic uint64_t *hazard, const p2prma_remote *remote)
+/* A write faults in one page, but a read maps those around it too, and shared memory's are then writable. */
+void map_pages_ahead(const char *target, size_t width, size_t rows, size_t stride)
 {
-	slot_join(remote->slot, remote->target.key);
+	for (size_t at = 0; at < (rows - 1) * stride + width;) {
+		(void)*(const volatile char *)(target + at);
+		at += FAULT_AROUND - (uintptr_t)(target + at) % FAULT_AROUND;
+		at = rows > 1 && at % stride >= width ? roundup(at, stride) : at;
+	}
+}
+
+static always_inline_ void leave(_Atomic uint64_t *hazard, const p2prma_remote *remote, bool has_joined)
+{
+	hazard_clear(hazard);
+	if (!has_joined)
+		slot_leave(remote->slot, remote->target.key);
+}
+
+static always_inline_ int enter(_Atomic uint64_t *hazard, const p2prma_remote *remote, bool has_joined)
+{
+	if (!has_joined)
+		slot_join(remote->slot, remote->target.key);
 	if (hazard_set(hazard, remote) && owner_lives(remote))
 		return 0;
-	direct_leave(hazard, remote);
+	leave(hazard, remote, has_joined);
 	return direct_fault(remote);
+}
+
+int direct_enter(_Atomic uint64_t *hazard, const p2prma_remote *remote)
+{
+	return enter(hazard, remote, false);
 }
 
 void direct_leave(_Atomic uint64_t *hazard, const p2prma_remote *remote)
 {
-	hazard_clear(hazard);
-	slot_leave(remote->slot, remote->target.key);
+	leave(hazard, remote, false);
 }
 
 /* Once the owner has died, what was read may be worthless. */
@@ -166,25 +189,26 @@ int direct_move(_Atomic uint64_t *hazard, const p2prma_remote *remote, bool get,
 int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, const struct tile *piece, char *base,
 	       uint64_t signal_add)
 {
-	int status = direct_enter(hazard, remote);
+	bool has_joined = load_acquire(&remote->joined); /* Pairs with the store below. */
+	int status = enter(hazard, remote, has_joined);
 	if (status)
 		return status;
 	if (remote->mapped_length && load_relaxed(&remote->mapped_uses) < USES_TO_JOIN &&
 	    atomic_fetch_add(&remote->mapped_uses, 1) == USES_TO_JOIN - 1 &&
 	    slot_join(remote->slot, remote->target.key)) {
-		remote->joined = true;
+		store_release(&remote->joined, true);
 		for (unsigned rights = 1; rights <= RIGHTS_MASK; rights++) /* Pairs with the load in check_target. */
 			store_release(&remote->reach[rights], rights & ~remote->flags ? 0 : remote->mapped_length);
 	}
 	if (unlikely(piece->gpu))
 		status = gpu_apply(piece, base + offset);
 	else if (piece->width && base)
-		tile_apply(piece, base + offset);
+		apply_mapped(piece, base + offset);
 	else if (piece->width && !move_tile(remote, offset, piece))
 		status = -EAGAIN;
 	status = confirm_life(remote, status);
 	if (!status && signal_add)
 		slot_signal(remote->slot, signal_add);
-	direct_leave(hazard, remote);
+	leave(hazard, remote, has_joined);
 	return status;
 }

@@ -36,6 +36,16 @@ void direct_leave(_Atomic uint64_t *hazard, const p2prma_remote *remote);
 /* Why an attached remote's region can't be used any more. */
 int direct_fault(const p2prma_remote *remote);
 
+void map_pages_ahead(const char *target, size_t width, size_t rows, size_t stride);
+
+/* tile_apply, on an owner's pages that this process may not have touched yet. */
+static always_inline_ void apply_mapped(const struct tile *tile, char *target)
+{
+	if (tile->action == P2PRMA_PUT && tile_bytes(tile) >= 8 * KIB)
+		map_pages_ahead(target, tile->width, tile->rows, tile->remote_stride);
+	tile_apply(tile, target);
+}
+
 /* Whether the operation lies in the first `length` mapped bytes of its remote. */
 static always_inline_ bool is_mapped(const struct operation *operation, size_t length)
 {

@@ -66,7 +66,7 @@ struct p2prma_remote {
 	struct slot *ipc_slot;
 	_Atomic enum attachment attachment;
 
-	bool joined;
+	atomic_bool joined;
 	atomic_uint mapped_uses;
 	atomic_uint holders; /* The caller, and transfers that are yet to be issued. */
 	struct view view;    /* From p2prma_remote_map. */

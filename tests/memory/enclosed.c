@@ -2,7 +2,9 @@
 /* Regions that are registered within p2prma_memory_alloc()'s memory, or within an allocated region. */
 #include "harness.h"
 
-constexpr size_t ROOM = 64 * KIB;
+#include <sys/resource.h>
+
+constexpr size_t ROOM = MIB;
 
 /* ALLOCATED stands for an allocated region around it, and REGISTERED for p2prma_memory_alloc(). */
 struct enclosed {
@@ -100,5 +102,27 @@ Scenario(enclosed, a_released_one_is_stale_though_its_memory_is_registered_again
 		check_error(outcome(rig->queue, p2prma_put(rig->queue, stale, 0, "y", 1)), ESTALE);
 		target_expect(target, 0, "", 1);
 		check_ok(target_release(target));
+	}
+}
+
+static size_t page_faults()
+{
+	struct rusage usage;
+
+	check_ok(getrusage(RUSAGE_THREAD, &usage));
+	return (size_t)usage.ru_minflt;
+}
+
+Scenario(enclosed, a_first_put_takes_far_fewer_faults_than_it_has_pages, REGISTERED)
+{
+	p2prma_op op = {P2PRMA_PUT, .local = pattern(ROOM, 1)};
+
+	for (op.rows = 1; op.rows <= 128; op.rows *= 128) {
+		op.remote = enclose(rig, &(struct enclosed){}, 0, ROOM, READ_WRITE)->remote;
+		op.remote_stride = ROOM / op.rows;
+		op.count = op.remote_stride - 100;
+		size_t before = page_faults();
+		check_ok(perform(rig->queue, op));
+		check(!on_path("shm") || page_faults() - before < ROOM / 4096 / 2);
 	}
 }

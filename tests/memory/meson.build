@@ -1,8 +1,8 @@
 # They count a process's pages and mappings, or limit its address space, all of which a sanitizer would upset.
 memory_programs = {
   'allocation': ['shm'],
-  'heap': ['shm'],
   'first_write': ['shm', 'tcp'],
+  'heap': ['shm'],
   'sharing': ['shm'],
   'views': ['shm'],
 }
@@ -14,6 +14,4 @@ endforeach
 test('intervals', executable('intervals', 'intervals.c', dependencies: harness_internal_dep), suite: 'shm', kwargs: harness_test)
 
 enclosed = executable('enclosed', 'enclosed.c', dependencies: harness_dep)
-foreach path : every_path
-  test('enclosed-' + path, enclosed, suite: path, env: {'TEST_PATH': path}, kwargs: harness_test)
-endforeach
+harness_programs += {'name': 'enclosed', 'program': enclosed, 'paths': every_path}
