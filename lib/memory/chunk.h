@@ -19,6 +19,7 @@ struct chunk {
 	uint32_t units;
 	unsigned shift; /* From units to bytes. */
 	bool is_trimmed;
+	atomic_bool may_be_free; /* As a whole. Spares a search the pool's lock. */
 };
 
 /* For each CHUNK_MIN of the address space: the chunk that has its last byte, and where that starts. */

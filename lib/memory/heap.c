@@ -162,6 +162,8 @@ size_t heap_give(struct heap *heap, void *data, bool from_region)
 		}
 		bin_insert(pool, run);
 		chunk->is_trimmed = false;
+		if (run->units == chunk->units)
+			store_relaxed(&chunk->may_be_free, true);
 	}
 	pthread_mutex_unlock(&pool->lock);
 	return size;
@@ -201,8 +203,11 @@ static bool leave_pool(struct chunk *chunk, uint32_t discarded)
 {
 	struct pool *pool = chunk->pool;
 	struct run *run = chunk->runs;
+	if (chunk->regions || !load_relaxed(&chunk->may_be_free))
+		return false;
 	pthread_mutex_lock(&pool->lock);
-	bool leaves = !chunk->regions && run->is_free && run->units == chunk->units && run->discarded >= discarded;
+	store_relaxed(&chunk->may_be_free, run->is_free && run->units == chunk->units);
+	bool leaves = load_relaxed(&chunk->may_be_free) && run->discarded >= discarded;
 	if (leaves) {
 		bin_remove(pool, run);
 		pool->bytes -= chunk->segment.size;

@@ -24,28 +24,26 @@ void peer_drop_if_unused(struct peer *peer)
 	if (peer == origin->recent)
 		return;
 	tdelete(peer, &origin->peers, compare_identities);
-	origin->spare_numbers[origin->spare_count++] = peer->number;
+	extents_give(&origin->free_numbers, peer->number, 1);
 	free(peer);
 }
 
 static struct peer *peer_new(struct origin *origin, const struct contact *contact)
 {
-	if (!origin->spare_count) {
-		uint32_t *grown = reallocarray(origin->spare_numbers, origin->peer_count + 1, sizeof(*grown));
-		if (!grown)
-			return nullptr;
-		origin->spare_numbers = grown;
-		grown[origin->spare_count++] = origin->peer_count++;
-	}
+	uint64_t number;
 	struct peer *peer = malloc(sizeof(*peer));
-	if (peer)
-		*peer = (struct peer){.contact = *contact, .origin = origin, .store_fd = -1, .memory_fd = -1};
-	if (!peer || !tsearch(peer, &origin->peers, compare_identities)) {
-		free(peer);
-		return nullptr;
+	if (peer && extents_take(&origin->free_numbers, 1, &number)) {
+		*peer = (struct peer){.contact = *contact,
+				      .origin = origin,
+				      .number = (uint32_t)number,
+				      .store_fd = -1,
+				      .memory_fd = -1};
+		if (tsearch(peer, &origin->peers, compare_identities))
+			return peer;
+		extents_give(&origin->free_numbers, number, 1);
 	}
-	peer->number = origin->spare_numbers[--origin->spare_count];
-	return peer;
+	free(peer);
+	return nullptr;
 }
 
 static struct peer *peer_find(struct origin *origin, const struct contact *contact)
@@ -87,6 +85,9 @@ int p2prma_remote_import(p2prma_context *context, const p2prma_handle *handle, p
 			.holders = 1,
 		};
 		LIST_INSERT_HEAD(&peer->remotes, remote, in_peer);
+		/* The owner's core has just written it, and the first operation will. */
+		if ((fields.flags & HANDLE_SHARED) && peer->tiers[slot_tier(fields.slot)])
+			prefetch_for_write(peer_slot(peer, fields.slot));
 	}
 	pthread_mutex_unlock(&origin->lock);
 	if (!peer) {
@@ -144,6 +145,7 @@ int origin_open(struct origin *origin, struct host *host)
 	/* Once the process has a second thread, the first such call takes milliseconds. So no later one may make it. */
 	*origin = (struct origin){.host = host, .lock = PTHREAD_MUTEX_INITIALIZER, .has_barriers = barriers_enable()};
 	TAILQ_INIT(&origin->idle_windows);
+	extents_give(&origin->free_numbers, 0, UINT32_MAX);
 	return loop_add(&host->loop, &handlers, origin) ? 0 : -ENOMEM;
 }
 
@@ -162,7 +164,7 @@ void origin_close(struct origin *origin)
 {
 	pthread_mutex_lock(&origin->lock);
 	tdestroy(origin->peers, peer_free);
-	free(origin->spare_numbers);
+	extents_close(origin->free_numbers);
 	free(origin->spare_remote);
 	pthread_mutex_unlock(&origin->lock);
 }

@@ -13,8 +13,7 @@ struct origin {
 	struct peer *recent;  /* Kept even when nothing refers to it, since handles come in runs. */
 	p2prma_remote *spare_remote;
 	LIST_HEAD(, peer) mapped_peers;
-	uint32_t *spare_numbers; /* Of peers that have gone. */
-	uint32_t spare_count, peer_count;
+	struct interval *free_numbers;
 	TAILQ_HEAD(, window) idle_windows; /* Oldest first. */
 	unsigned idle_window_count;
 	bool has_barriers; /* Without them, links always lock and map nothing. */

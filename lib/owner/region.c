@@ -303,31 +303,36 @@ static bool region_revoke(p2prma_region *region)
 	return await_peers(owner, slots_recall_pending, recall);
 }
 
+/* Under regions_lock, once it has left `regions`. */
+static void region_recycle(struct owner *owner, p2prma_region *region)
+{
+	if (region->parent)
+		atomic_fetch_sub(&region->parent->slices, 1);
+	if (region->chunk)
+		region->chunk->regions--;
+	region->chunk = nullptr;
+	if (region->block && slot_is_viewed(owner->store.fd, region->slot, region->index)) {
+		TAILQ_INSERT_TAIL(&owner->viewed, region, in_owner);
+		return;
+	}
+	if (region->block)
+		heap_give_from_region(&owner->heap, region->block);
+	region_give(owner, region);
+}
+
 static int region_discard(p2prma_region *region, bool forced)
 {
 	struct owner *owner = region->owner;
-	p2prma_region *parent = region->parent;
 	pthread_mutex_lock(&owner->regions_lock);
 	if (owner->unindexed == region)
 		owner->unindexed = TAILQ_NEXT(region, in_owner);
 	TAILQ_REMOVE(&owner->regions, region, in_owner);
-	int status = !parent && (region->range || owner->shares.pages) ? region_unindex(region) : 0;
-	if (region->chunk && (!status || forced)) {
-		region->chunk->regions--;
-		region->chunk = nullptr;
-	}
-	if (status && !forced) {
+	int status = !region->parent && (region->range || owner->shares.pages) ? region_unindex(region) : 0;
+	if (status && !forced)
 		TAILQ_INSERT_HEAD(&owner->regions, region, in_owner);
-	} else if (region->block && slot_is_viewed(owner->store.fd, region->slot, region->index)) {
-		TAILQ_INSERT_TAIL(&owner->viewed, region, in_owner);
-	} else {
-		if (region->block)
-			heap_give_from_region(&owner->heap, region->block);
-		region_give(owner, region);
-	}
+	else
+		region_recycle(owner, region);
 	pthread_mutex_unlock(&owner->regions_lock);
-	if (parent)
-		atomic_fetch_sub(&parent->slices, 1);
 	return surface(status);
 }
 
