@@ -16,7 +16,7 @@ folders = {
   'base': 'address copy counters descriptor error handle interfaces options tile wire',
   'gpu': cuda_found ? 'cuda gpu' : 'absent gpu',
   'memory': 'chunk heap intervals pages share slots store view',
-  'origin': 'attach check connection dial direct failure gpu_mapping issue list map peer post queue reply retire wake',
+  'origin': 'attach burst check connection dial direct failure gpu_mapping issue list map peer post queue reply retire wake',
   'owner': 'execute inbox kinds memory overlap owner region session',
   'path': 'listener network path',
   'path/shm': 'connect stream trial',

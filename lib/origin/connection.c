@@ -12,22 +12,6 @@
 #include <sched.h>
 #include <stdlib.h>
 
-/* A burst that is held for longer than this, and than its posts should take, has been held in vain. */
-constexpr uint64_t HOLD_TIME = 50 * MICROSECOND;
-constexpr uint64_t POST_TIME = 250;
-constexpr unsigned BACKOFF_MAX = 4096;
-
-static bool has_unsent(const struct link *link)
-{
-	return link->channel && link->posts_sent != link_posts(link);
-}
-
-/* It has work that no reply will prompt. */
-static bool is_pushing(const struct link *link)
-{
-	return link->dialing || link->blocked || !STAILQ_EMPTY(&link->backlog);
-}
-
 /* What the user had begun to do with the link before it could see the caller's changes. Above LOCKING: nothing. */
 static uintptr_t current_use(const struct link *link)
 {
@@ -151,80 +135,6 @@ static bool go_on_dialing(struct link *link)
 	return true;
 }
 
-/*
- * A send costs many times what a record does, so a burst's records share one, at their thread's next poll. But nothing
- * says that a poll will come. So the first few go at once, and fewer if the last burst was long. If a burst was held in
- * vain, the next so many posts are not held at all, and more of them each time.
- */
-void link_begin_post(struct link *link)
-{
-	static const struct {
-		unsigned long_burst, eager_sends[2];
-	} policies[PATH_COUNT] = {[PATH_SHM] = {12, {8, 1}}, [PATH_VERBS] = {2, {1, 1}}, [PATH_TCP] = {2, {1, 0}}};
-	unsigned polls = *thread_polls();
-	if (polls == link->burst_poll)
-		return;
-	uint64_t posts = link_posts(link);
-	link->long_bursts = !link->lone_flush && posts - link->burst_start >= policies[link->path].long_burst;
-	link->eager_sends = policies[link->path].eager_sends[link->long_bursts];
-	link->burst_poll = polls;
-	link->burst_start = posts;
-	link->kernel_copies = 0;
-	link->flush_likely = link->lone_flush;
-	link->lone_flush = false;
-}
-
-static void back_off(struct link *link)
-{
-	link->unheld_posts = link->backoff;
-	link->backoff = MIN(4 * link->backoff + 1, BACKOFF_MAX);
-	link->held_since = 0;
-}
-
-static bool is_held_too_long(const struct link *link)
-{
-	return clock_now() - link->held_since > HOLD_TIME + POST_TIME * (link_posts(link) - link->posts_sent);
-}
-
-void link_end_burst(struct link *link)
-{
-	if (link->held_since && is_held_too_long(link))
-		back_off(link);
-	else if (link->held_since && link->backoff)
-		link->backoff--;
-	link->held_since = 0;
-	link_send(link);
-}
-
-void link_send_or_hold(struct link *link, bool prompt)
-{
-	source_note_work(link->source);
-	if (!has_unsent(link))
-		return;
-	prompt |= link->flush_likely;
-	link->flush_likely = false;
-	bool backing_off = link->unheld_posts;
-	link->unheld_posts -= backing_off;
-	/* An event loop is about to sleep. */
-	link->holds = !link->eager_sends && !backing_off && !ready_fd_is_open(&link->table->ready);
-	if ((prompt && !link->holds) || is_pushing(link) || (link->held_since && is_held_too_long(link))) {
-		link->eager_sends -= link->eager_sends > 0;
-		link->held_since = 0;
-		return link_send(link);
-	}
-	bool bursts = link->long_bursts || link_posts(link) - link->burst_start > 1;
-	if (!link->held_since && link->holds && (prompt || bursts))
-		link->held_since = clock_now();
-	if (!bursts || backing_off || link->failures != link->failures_reported || link->report_due ||
-	    link_is_idle(link) || !link->peer->origin->has_barriers)
-		return;
-	/* The writer can add only what is like this post, and can't wait for a fence. */
-	if (link->requests != link->last_write.requests || channel_room(link->channel) ||
-	    !link_has_reached(link, link->fence))
-		link->channel->small_write_key = 0;
-	store_relaxed(&link->writer, this_thread());
-}
-
 bool link_step(struct link *link)
 {
 	bool worked = unlikely(link->dialing) && go_on_dialing(link);
@@ -235,9 +145,9 @@ bool link_step(struct link *link)
 	uint64_t moves_done = link->channel->moves_done;
 	if (!STAILQ_EMPTY(&link->backlog))
 		worked |= link_issue(link, STEP_BYTES);
-	bool sending = link->blocked || has_unsent(link) || link->answer_expected < link->awaited.requests;
+	bool sending = link->blocked || link_has_unsent(link) || link->answer_expected < link->awaited.requests;
 	if (sending || link->channel->moves_done < link->awaited.moves)
-		link_end_burst(link);
+		burst_send(link);
 	worked |= sending && !link->blocked;
 	int status = link_receive(link);
 	worked |= link->channel->moves_done != moves_done;
@@ -264,15 +174,15 @@ static bool has_completion(struct link *link)
 
 static void review(struct link *link)
 {
-	bool idle = link_is_idle(link), pushing = is_pushing(link);
+	bool idle = link_is_idle(link), pushing = link_is_pushing(link);
 	bool maps = link->hazard && STAILQ_EMPTY(&link->backlog) && link_has_reached(link, link->fence);
 	/* Both pair with the load in post_unlocked. */
 	store_release(&link->maps[false], maps ? link->hazard : nullptr);
 	store_release(&link->maps[true],
 		      maps && idle && link->failures == link->failures_reported ? link->hazard : nullptr);
 
-	bool polled = pushing || has_unsent(link) || link->wants_credit || link->acknowledged < link->answer_expected ||
-		      !link_has_reached(link, link->awaited);
+	bool polled = pushing || link_has_unsent(link) || link->wants_credit ||
+		      link->acknowledged < link->answer_expected || !link_has_reached(link, link->awaited);
 	store_relaxed(&link->source->poller, polled ? link->thread : nullptr);
 
 	bool news = link->failure.status || link_has_room_news(link);
@@ -299,8 +209,8 @@ void link_unlock(struct link *link)
 		if (!hot && leased && link->channel)
 			link->channel->ops->arm(link->channel, 0);
 		bool has_input = link->channel && channel_has_input(link->channel); /* No event may come for it. */
-		if (is_pushing(link) || (!hot && (leased || has_unsent(link) || has_input)))
-			loop_heat(loop, source, is_pushing(link));
+		if (link_is_pushing(link) || (!hot && (leased || link_has_unsent(link) || has_input)))
+			loop_heat(loop, source, link_is_pushing(link));
 	}
 	source_unlock(source);
 }
@@ -314,7 +224,7 @@ static bool take_over(struct link *link, bool overdue)
 	store_relaxed(&link->writer, nullptr);
 	if (writer && writer != this_thread()) {
 		await_user(link, WRITING);
-		back_off(link);
+		burst_back_off(link);
 	}
 	return true;
 }
@@ -338,10 +248,10 @@ static bool arm(void *object)
 	if (!take_over(link, false))
 		return false;
 	struct channel *channel = link->channel ?: link->dial.channel;
-	bool needs_room = link->channel ? is_pushing(link) : channel && !channel->reached;
+	bool needs_room = link->channel ? link_is_pushing(link) : channel && !channel->reached;
 	if (channel)
 		channel->ops->arm(channel, ARM_INPUT | (needs_room ? ARM_ROOM : 0));
-	bool busy = link_step(link) || (link->channel && is_pushing(link) && !needs_room);
+	bool busy = link_step(link) || (link->channel && link_is_pushing(link) && !needs_room);
 	if (busy)
 		link->thread = ANY_POLLER;
 	review(link);

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* A link's life: connecting, deciding when to send, stepping, failing, and its place in the loop. */
+/* A link's life: connecting, stepping, failing, and its place in the loop. */
 #pragma once
 
-#include "origin/link.h"
+#include "origin/burst.h"
 
 /* For the user, in the place of link_enter: finds or makes the link. nullptr if out of memory. */
 struct link *link_find(struct link_table *table, const p2prma_remote *remote);
@@ -29,12 +29,6 @@ void link_dial(struct link *link);
 
 /* Issues, sends and receives a bounded amount. Returns whether it got anywhere. */
 bool link_step(struct link *link);
-
-/* These two surround a post. `prompt`: it must go with no further call. */
-void link_begin_post(struct link *link);
-void link_send_or_hold(struct link *link, bool prompt);
-/* Sends what has been held. */
-void link_end_burst(struct link *link);
 
 static inline bool link_first_has_finished(const struct link *link)
 {

@@ -111,8 +111,6 @@ static always_inline_ void track(struct link *link, const struct operation *oper
 				 struct mark end)
 {
 	const struct tile *tile = &operation->tile;
-	traffic_add(&link->counters.traffic[route == ROUTE_MOVED ? PATH_VERBS : link->path][route], 1,
-		    tile_bytes(tile));
 	link->credits -= notice_credits(operation->notice_length);
 	if (operation->cookie) /* Entries retire in order. */
 		link->awaited = later_mark(link->awaited, later_mark(link->transfers_end, end));
@@ -137,6 +135,7 @@ static always_inline_ bool emit_record(struct link *link, const struct operation
 	size_t size = record_size(request, &operation->tile);
 	if (unlikely(channel_room(link->channel) < size) && !(may_reserve && channel_reserve(link->channel, size)))
 		return false;
+	traffic_add(&link->counters.traffic[link->path][ROUTE_SERVED], 1, tile_bytes(&operation->tile));
 	track(link, operation, ROUTE_SERVED, (struct mark){.requests = link->requests + 1});
 	emit_request(link, operation, &operation->tile, request);
 	return true;
@@ -147,6 +146,7 @@ static always_inline_ void emit_small_write(struct link *link, const struct oper
 {
 	struct channel *channel = link->channel;
 	uint64_t end = link->last_write.moves = ++channel->moves_posted;
+	traffic_add(&link->counters.traffic[PATH_VERBS][ROUTE_MOVED], 1, operation->tile.width);
 	track(link, operation, ROUTE_MOVED, (struct mark){.moves = end});
 	channel->ops->write_small(channel, &operation->remote->target, operation->offset, operation->tile.local,
 				  operation->tile.width);

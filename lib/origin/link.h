@@ -97,7 +97,7 @@ struct link {
 	STAILQ_HEAD(, transfer) backlog;
 	struct transfer *last_in_backlog;
 
-	/* When to send: see link_send_or_hold. */
+	/* When to send: see burst.h. */
 	uint64_t syncs, posts_sent, burst_start, held_since;
 	unsigned burst_poll, eager_sends, unheld_posts, backoff, kernel_copies;
 	bool long_bursts, blocked;
@@ -119,7 +119,7 @@ struct link {
 	bool in_use;		     /* The user has yet to see the end of its last operation. */
 	bool wants_room;	     /* Submit has refused an operation... */
 	unsigned wants_credit;	     /* ...or a notice, which takes so many. */
-	bool has_room_news; /* The user's own: it would take that now. */
+	bool has_room_news;	     /* The user's own: it would take that now. */
 	bool dialing, dial_awaited;  /* By p2prma_remote_connect. */
 	struct pending dial_failure; /* For the same. */
 	bool is_busy, has_failed;    /* The user's own: it is in the queue's list of those. */
@@ -188,4 +188,15 @@ static inline uint64_t link_posts(const struct link *link)
 static inline struct loop *link_loop(const struct link *link)
 {
 	return &link->peer->origin->host->loop;
+}
+
+static inline bool link_has_unsent(const struct link *link)
+{
+	return link->channel && link->posts_sent != link_posts(link);
+}
+
+/* It has work that no reply will prompt. */
+static inline bool link_is_pushing(const struct link *link)
+{
+	return link->dialing || link->blocked || !STAILQ_EMPTY(&link->backlog);
 }

@@ -72,7 +72,7 @@ static always_inline_ bool continue_burst(struct link *link, const struct operat
 		emit_small_write(link, operation);
 		return true;
 	}
-	if (unlikely(operation->remote->flags & link->rerouted_flags))
+	if (unlikely(operation->remote->flags & link->rerouted_flags) && (tile->width || !operation->notice_length))
 		return false;
 	if (leaf)
 		return likely(link->key == target->key) && likely(link->slot == target->slot) &&
@@ -152,15 +152,47 @@ static int make_room(p2prma_queue *queue, struct link *link, const struct operat
 										     : fault(ENOMEM, "out of memory");
 }
 
-/* Under the link's lock: emits an operation at once, if it is one record and nothing is in its way. */
-static always_inline_ bool post_record(p2prma_queue *queue, struct link *link, const struct operation *operation)
+/* Copies in one step, and leaves to a request only a notice, or a signal that must not overtake one. */
+static never_inline bool post_direct(p2prma_queue *queue, struct link *link, struct operation *operation,
+				     enum route route)
+{
+	p2prma_remote *remote = operation->remote;
+	size_t bytes = tile_bytes(&operation->tile);
+	bool by_request = operation->notice_length || (operation->signals && link->acknowledged != link->requests);
+	if (bytes > STEP_BYTES || involves_gpu(operation) || !link_has_reached(link, link->fence) ||
+	    (by_request && !channel_reserve(link->channel, RECORD_OVERHEAD + operation->notice_length)) ||
+	    direct_run(link->hazard, remote, operation->offset, &operation->tile,
+		       route == ROUTE_MAPPED ? remote->mapped_base : nullptr, by_request ? 0 : operation->signal_add))
+		return false;
+	traffic_add(&link->counters.traffic[PATH_SHM][route], 1, bytes);
+	link->kernel_copies += route == ROUTE_MOVED && bytes < KERNEL_COPY_MIN;
+	queue->stores_buffered = true;
+	queue->copied |= route == ROUTE_MOVED;
+	if (by_request) {
+		operation->tile = (struct tile){.action = P2PRMA_PUT, .rows = 1};
+		unsigned flags = link_flags(link, &remote->target) | (operation->signals ? REQUEST_ANSWER : 0);
+		track(link, operation, ROUTE_SERVED, (struct mark){.requests = link->requests + 1});
+		emit_request(link, operation, &operation->tile,
+			     request_for(operation, &operation->tile, 0, true, flags));
+	} else if (operation->cookie) {
+		queue_complete(queue, (struct completion){.cookie = operation->cookie});
+	}
+	return true;
+}
+
+/* Under the link's lock: posts an operation at once, if it takes one step and nothing is in its way. */
+static always_inline_ bool post_at_once(p2prma_queue *queue, struct link *link, const struct operation *operation)
 {
 	if (unlikely(!link->channel))
 		return false;
-	link_begin_post(link);
-	return likely(STAILQ_EMPTY(&link->backlog) && link->failures == link->failures_reported && !link->report_due) &&
-	       has_room_for(queue, link, operation) && is_one_record(link, operation) &&
-	       route_choose(link, operation) == ROUTE_SERVED &&
+	burst_begin_post(link);
+	if (unlikely(!STAILQ_EMPTY(&link->backlog) || link->failures != link->failures_reported || link->report_due) ||
+	    !has_room_for(queue, link, operation))
+		return false;
+	enum route route = route_choose(link, operation);
+	if (route < ROUTE_SERVED) /* A copy, so that the caller's stays in registers. */
+		return link->hazard && post_direct(queue, link, (struct operation[]){*operation}, route);
+	return route == ROUTE_SERVED && is_one_record(link, operation) &&
 	       emit_record(link, operation, link_flags(link, &operation->remote->target), true);
 }
 
@@ -171,7 +203,7 @@ static int post_transfer(p2prma_queue *queue, struct link *link, const struct op
 	int status = make_room(queue, link, operation, !mode.waits);
 	/* An array's operations must not each take a step through what earlier calls have left. */
 	size_t budget = mode.waits ? SIZE_MAX : mode.prompt || STAILQ_EMPTY(&link->backlog) ? STEP_BYTES : 0;
-	if (status || (!list && post_record(queue, link, operation)) || (status = link_enqueue(link, operation, list)))
+	if (status || (!list && post_at_once(queue, link, operation)) || (status = link_enqueue(link, operation, list)))
 		return status;
 	if ((link->appended - link->retired) % AWAIT_EVERY == 0)
 		link_await_end(link, false);
@@ -187,7 +219,7 @@ static int post_transfer(p2prma_queue *queue, struct link *link, const struct op
 static void end_post(p2prma_queue *queue, struct link *link, bool posted, bool prompt)
 {
 	if (posted && link->channel)
-		link_send_or_hold(link, prompt);
+		burst_send_or_hold(link, prompt);
 	queue_retire(queue, link);
 	link_unlock(link);
 }
@@ -260,19 +292,19 @@ static always_inline_ bool try_post(p2prma_queue *queue, const p2prma_op *op, st
 	bool prompt = is_prompt(&operation, mode);
 	if (likely(post_unlocked(queue, &operation, prompt, leaf)))
 		return true;
-	if (leaf || tile_bytes(&operation.tile) > RECORD_DATA_MAX)
+	if (leaf)
 		return false;
 	struct link *link = link_enter(&queue->table, queue->table.unlocked_places, op->remote, LOCKING);
 	bool posted = false;
 	if (likely(link)) {
 		link_lock(link);
-		posted = post_record(queue, link, &operation);
+		posted = post_at_once(queue, link, &operation);
 		queue->cookies += posted && operation.cookie;
 		if (posted)
 			end_post(queue, link, true, prompt);
 		else
 			source_unlock(link->source);
-		if (posted && op->action == P2PRMA_GET) /* While the request is on its way. */
+		if (posted && op->action == P2PRMA_GET && link->in_use) /* While the request is on its way. */
 			for (size_t at = 0; at < MIN(op->count, 8 * KIB); at += CACHE_LINE)
 				prefetch_for_write((char *)op->local + at);
 	}
@@ -376,21 +408,20 @@ int p2prma_compare_swap(p2prma_queue *queue, p2prma_remote *remote, size_t offse
 }
 
 /* How much of a contiguous descriptor is in use. */
-enum extras { NO_EXTRAS, COOKIE_ONLY, ALL_EXTRAS };
+enum extras { NO_EXTRAS, COOKIE_ONLY, NOTICE_ONLY, ALL_EXTRAS };
 
 /* Copies just the fields in use, so that the compiler knows the others and the action. */
 static always_inline_ bool try_submit_as(p2prma_queue *queue, unsigned action, const p2prma_op *given,
 					 enum extras extras, bool prompt)
 {
-	p2prma_op op = contiguous(action, given->remote, given->offset, given->local, given->count, 0);
-	if (extras != NO_EXTRAS)
-		op.cookie = given->cookie;
-	if (extras == ALL_EXTRAS) {
-		op.signal_add = given->signal_add;
-		op.notice = given->notice;
-		op.notice_length = given->notice_length;
-	}
-	return try_post(queue, &op, (struct post_mode){.prompt = prompt}, extras != ALL_EXTRAS);
+	bool all = extras == ALL_EXTRAS, notices = all || extras == NOTICE_ONLY;
+	p2prma_op op = extras == NOTICE_ONLY ? contiguous(action, given->remote, 0, nullptr, 0, 0)
+					     : contiguous(action, given->remote, given->offset, given->local,
+							  given->count, all ? given->signal_add : 0);
+	op.cookie = all || extras == COOKIE_ONLY ? given->cookie : nullptr;
+	op.notice = given->notice;
+	op.notice_length = notices ? given->notice_length : 0;
+	return try_post(queue, &op, (struct post_mode){.prompt = prompt}, !notices);
 }
 
 static always_inline_ bool try_submit(p2prma_queue *queue, const p2prma_op *op, enum extras extras, bool prompt)
@@ -407,10 +438,18 @@ static always_inline_ uint64_t rare_fields(const p2prma_op *op)
 	       op->reserved[0] | op->reserved[1];
 }
 
+static always_inline_ bool is_bare_notice(const p2prma_op *op)
+{
+	return op->action == P2PRMA_PUT && !(op->count | op->offset | op->signal_add | (uintptr_t)op->cookie) &&
+	       op->notice_length;
+}
+
 /* Returns 1, or fails. */
 static never_inline int submit_one(p2prma_queue *queue, const p2prma_op *op, bool prompt)
 {
-	bool posted = !rare_fields(op) && try_submit(queue, op, ALL_EXTRAS, prompt);
+	bool posted =
+		!rare_fields(op) && (is_bare_notice(op) ? try_submit_as(queue, P2PRMA_PUT, op, NOTICE_ONLY, prompt)
+							: try_submit(queue, op, ALL_EXTRAS, prompt));
 	return posted ? 1 : post(queue, op, (struct post_mode){.prompt = prompt}) ?: 1;
 }
 
@@ -433,7 +472,7 @@ static int submit_batch(p2prma_queue *queue, const p2prma_op *ops, size_t count)
 		link->batch = queue->batches + 1;
 		link_lock(link);
 		if (link->channel)
-			link_end_burst(link);
+			burst_send(link);
 		link_unlock(link);
 	}
 	link_leave(&queue->table);

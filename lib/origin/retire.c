@@ -50,7 +50,8 @@ void queue_retire(p2prma_queue *queue, struct link *link)
 	if (unlikely(link->failure.status))
 		take_failure(queue, link);
 
-	bool in_use = !link_is_idle(link), busy = in_use || link->wants_room || link->wants_credit || link->has_room_news;
+	bool in_use = !link_is_idle(link),
+	     busy = in_use || link->wants_room || link->wants_credit || link->has_room_news;
 	queue->links_in_use += in_use - link->in_use;
 	link->in_use = in_use;
 	if (!in_use)
@@ -187,7 +188,7 @@ static void send_and_await(p2prma_queue *queue, bool fence)
 		if (!fence || !link->channel || link->path != PATH_TCP)
 			link_await_end(link, fence);
 		if (link->channel)
-			link_end_burst(link);
+			burst_send(link);
 		queue_retire(queue, link);
 		link_unlock(link);
 	}
@@ -216,7 +217,7 @@ static never_inline int flush_links(p2prma_queue *queue, int timeout_ms)
 	int status = check_call(queue, queue->origin->host);
 	if (status)
 		return status;
-	++*thread_polls();
+	thread_polls++;
 	queue->copied = false;
 	send_and_await(queue, false);
 	fence_mapped(queue);
@@ -267,7 +268,7 @@ int p2prma_queue_poll(p2prma_queue *queue, p2prma_completion *completions, size_
 	struct harvest harvest = {completions, max, 0};
 	if (unlikely(queue->refused) && queue_end_room_news(queue, nullptr, 0))
 		timeout_ms = 0;
-	++*thread_polls();
+	thread_polls++;
 	queue_wait(queue, take_completions, &harvest, timeout_ms);
 	if (harvest.count)
 		fence_mapped(queue);

@@ -31,7 +31,7 @@ int p2prma_wait(p2prma_queue *queue, unsigned events, int timeout_ms)
 	if (events & ~(unsigned)(P2PRMA_COMPLETIONS | P2PRMA_NOTICES | P2PRMA_WOKEN))
 		return fail(EINVAL, "events is %#x, but may have only P2PRMA_COMPLETIONS and P2PRMA_NOTICES", events);
 	struct watch watch = {.wanted = events, .watcher.event = &queue->table.event};
-	++*thread_polls();
+	thread_polls++;
 	queue_wait(queue, is_ready, &watch, timeout_ms);
 	inbox_unwatch(&queue->owner->inbox, &watch.watcher);
 	return (int)watch.ready;

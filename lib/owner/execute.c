@@ -7,6 +7,7 @@
 constexpr int REQUEST_COST = 64; /* In bytes of a step's budget, beside its data. */
 /* These leave a request plain: they matter only to its answer, or after a failure. */
 constexpr uint8_t PLAIN_FLAGS = REQUEST_CONTINUES | REQUEST_COOKIE | REQUEST_ANSWER;
+constexpr uint8_t CONTIGUOUS_FLAGS = PLAIN_FLAGS | REQUEST_REGION | REQUEST_SIGNAL;
 constexpr uint64_t UNANSWERED_MAX = 1U << 20; /* Keeps the low half of a request's number unambiguous. */
 
 /*
@@ -389,7 +390,21 @@ static always_inline_ int execute_plain(struct session *session, unsigned action
 						 request.offset});
 }
 
-/* Runs the requests at hand. The commonest two are spelled out, so that the compiler drops what they don't use. */
+/* Contiguous bytes, with a signal or notice or in another region. */
+static never_inline int execute_contiguous(struct session *session, struct request request)
+{
+	request.flags &= CONTIGUOUS_FLAGS;
+	request.type_and_notice &= ~7;
+	if (request.action == P2PRMA_GET)
+		return execute(session, request);
+	request.action = P2PRMA_PUT;
+	if (request.width || (request.flags & ~PLAIN_FLAGS))
+		return execute(session, request);
+	return execute(session,
+		       (struct request){P2PRMA_PUT, request.flags & PLAIN_FLAGS, request.type_and_notice, .width = 0});
+}
+
+/* Runs the requests at hand. The commonest are spelled out, so that the compiler drops what they don't use. */
 static int serve_input(struct session *session)
 {
 	const struct channel *channel = session->channel;
@@ -401,6 +416,9 @@ static int serve_input(struct session *session)
 			status = execute_plain(session, P2PRMA_PUT, request);
 		} else if (plain && request.action == P2PRMA_GET) {
 			status = execute_plain(session, P2PRMA_GET, request);
+		} else if ((request.action == P2PRMA_PUT || request.action == P2PRMA_GET) &&
+			   !(request.flags & ~CONTIGUOUS_FLAGS) && !request_type(request)) {
+			status = execute_contiguous(session, request);
 		} else if ((status = execute_any(session, request)) > 0 && session->stream.running) {
 			return cost + status;
 		}

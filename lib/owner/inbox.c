@@ -207,7 +207,7 @@ int p2prma_notice_receive(p2prma_context *context, p2prma_notice *notices, size_
 	struct collection collection = {inbox, notices, MIN(max, INT_MAX), 0};
 	/* An event loop is about to sleep, so it must not take the work away from the service thread. */
 	if (!timeout_ms && ready_fd_is_open(&inbox->ready)) {
-		++*thread_polls();
+		thread_polls++;
 		collect(&collection);
 	} else {
 		collecting = &collection;

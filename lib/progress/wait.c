@@ -17,17 +17,14 @@ constexpr uint64_t SWITCHED = 3 * MICROSECOND / 2;
 constexpr uint64_t COMPUTED = 500 * MICROSECOND;
 
 static thread_local struct poller {
-	unsigned polls, regular_polls, idle_polls, long_yields;
+	unsigned regular_polls, idle_polls, long_yields;
 	uint64_t polled_at, idle_at, yielded_at;
 	uint64_t outrun_until; /* Till then, a yield would only hand a whole time slice to a computing thread. */
 	bool crowded;	       /* Another thread ran during the last yield. */
 	bool slept_long;
 } this_poller;
 
-unsigned *thread_polls()
-{
-	return &this_poller.polls;
-}
+thread_local unsigned thread_polls;
 
 uint64_t cpu_yield(uint64_t now)
 {
@@ -71,7 +68,7 @@ static always_inline_ bool poll_once(struct loop *loop, struct poller *self, boo
 		store_relaxed(&loop->polls, polls + 1);
 	if (unlikely(!load_relaxed(&loop->leased)))
 		ask_for_lease(loop, self);
-	bool thorough = ++self->polls % THOROUGH_EVERY == 0, worked = false;
+	bool thorough = ++thread_polls % THOROUGH_EVERY == 0, worked = false;
 	for_each_hot(source, loop)
 	{
 		void *poller = load_relaxed(&source->poller);

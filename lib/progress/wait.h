@@ -18,7 +18,7 @@ bool loop_wait(struct loop *loop, struct event_count *event, enum readiness (*ch
 void loop_progress(struct loop *loop);
 
 /* How often this thread has polled. */
-unsigned *thread_polls();
+extern thread_local unsigned thread_polls;
 
 /* Lets other threads have the core, and returns how long they kept it: 0 if none wanted it. */
 uint64_t cpu_yield(uint64_t now);
