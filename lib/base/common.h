@@ -22,7 +22,12 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(size_t) == 8,
 
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
+/* With a sanitizer's checks in every copy, one file would take a minute to compile. */
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+#define always_inline_ inline
+#else
 #define always_inline_ inline __attribute__((always_inline))
+#endif
 #define never_inline __attribute__((noinline))
 #define printf_like(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 #define container_of(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
