@@ -11,7 +11,7 @@ stand_in = shared_library(
   dependencies: [cuda_dep, threads_dep],
 )
 cuda_programs = {
-  'cuda': {'sources': ['pointers.c', 'regions.c', 'transfers.c'], 'paths': every_path},
+  'cuda': {'sources': ['lists.c', 'pointers.c', 'regions.c', 'transfers.c'], 'paths': every_path},
   'cuda-ipc': {'sources': ['ipc.c'], 'paths': ['shm']},
 }
 foreach name, details : cuda_programs
@@ -39,6 +39,7 @@ if is_variable('lossy_perf')
     depends: [p2prma_perf, lossy_perf, stand_in],
     suite: 'perf',
     is_parallel: false,
+    priority: 2,
     timeout: 300,
   )
 endif
