@@ -30,13 +30,11 @@ perf_sources = files(
   'workloads/threads.c',
   'workloads/worker.c',
 )
-perf_args = [strict_warnings, '-DRMA_ADAPTER="adapters/p2prma_adapter.h"']
-perf_include = include_directories('../lib', '../tools/command')
 p2prma_perf = executable(
   'p2prma-perf',
   perf_sources,
-  c_args: perf_args,
-  include_directories: perf_include,
+  c_args: [strict_warnings, '-DRMA_ADAPTER="adapters/p2prma_adapter.h"'],
+  include_directories: include_directories('../lib', '../tools/command'),
   dependencies: perf_deps,
   install: true,
   install_rpath: command_rpath,
@@ -56,9 +54,8 @@ endif
 lossy_perf = executable(
   'lossy-perf',
   'tests/lossy.c',
-  perf_sources,
-  c_args: [perf_args],
-  include_directories: perf_include,
+  objects: p2prma_perf.extract_all_objects(recursive: false),
+  c_args: strict_warnings,
   link_args: '-Wl,--wrap=p2prma_' + ',--wrap=p2prma_'.join(['put', 'get', 'put_signal', 'fetch_add', 'submit']),
   dependencies: perf_deps,
 )
@@ -82,6 +79,7 @@ foreach entry : [
     depends: [p2prma_perf, lossy_perf],
     suite: entry[2],
     is_parallel: false,
+    priority: 2,
     timeout: 300,
   )
 endforeach
@@ -94,5 +92,6 @@ test(
   depends: p2prma_perf,
   suite: ['compare', 'no_sanitizer'],
   is_parallel: false,
+  priority: 2,
   timeout: 300,
 )

@@ -74,14 +74,31 @@ foreach folder : ['cuda', 'failures', 'memory', 'promises', 'providers', 'stress
   subdir(folder)
 endforeach
 
+# Tests that run alone go first, and then the long ones, so that no CPU waits at the end.
+longest = ['cuda', 'failures-guest', 'failures-networks', 'failures-owners', 'promises-room', 'strangers']
+# These run again with a device's limits shrunk, so that splitting and credits come into play.
+shrunk = ['completions', 'ordering', 'random', 'tiles']
+shrunk_env = {
+  'TEST_PATH': 'verbs',
+  'P2PRMA_VERBS_DEPTH': '8',
+  'P2PRMA_VERBS_INLINE': '0',
+  'P2PRMA_VERBS_MESSAGE': '4096',
+  'P2PRMA_VERBS_READS': '1',
+}
+
 foreach entry : harness_programs
+  serial = entry.get('serial', false)
+  if entry['name'] in shrunk
+    test(entry['name'] + '-shrunk', entry['program'], suite: 'verbs', env: shrunk_env, kwargs: harness_test)
+  endif
   foreach path : entry['paths']
     test(
       entry['name'] + '-' + path,
       entry['program'],
       suite: [path] + entry.get('suites', []),
       env: {'TEST_PATH': path},
-      is_parallel: not entry.get('serial', false),
+      is_parallel: not serial,
+      priority: serial ? 2 : (entry['name'] in longest).to_int(),
       kwargs: harness_test,
     )
   endforeach

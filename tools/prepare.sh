@@ -4,9 +4,9 @@
 
 tools=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 
-# install_packages PACKAGE...: installs those that are missing, and says so.
+# install_packages PACKAGE...: installs those that are missing, and says so. Scripts that run at once take turns.
 install_packages() {
-	local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+	local package missing=() apt=(flock "$tools/packages.txt" env DEBIAN_FRONTEND=noninteractive apt-get -qq)
 
 	if ! command -v apt-get >/dev/null; then
 		echo "This is not Debian or Ubuntu, so install the equivalents of these yourself: $*" >&2

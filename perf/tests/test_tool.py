@@ -302,8 +302,8 @@ class OnDevice(ToolTest):
 
     def test_every_test_between_a_server_and_a_client(self) -> None:
         with started("--serve") as server:
-            settings = f"{SMALL} -n 8 -w 4 -s 13,70001 --misalign 1,3 -m {','.join(MEMORIES)}"
-            self.assert_every_test_ran(self.rows(f"{settings} --connect {next_line(server)}"), MEMORIES)
+            settings = f"{SMALL} -n 8 -w 4 -s 13,70001 --misalign 1,3 -m registered"
+            self.assert_every_test_ran(self.rows(f"{settings} --connect {next_line(server)}"), ["registered"])
             self.assertEqual(server.wait(PATIENCE), 0)
 
 

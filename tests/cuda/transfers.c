@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <sys/param.h>
 
-static const enum kind kinds[] = {HOST, PINNED, DEVICE, MANAGED, POOL, MAPPABLE};
+static const enum kind kinds[] = {HOST, DEVICE, PINNED, MANAGED, POOL, MAPPABLE};
 
 static uint64_t operations(struct rig *rig, const char *route)
 {
@@ -18,11 +18,12 @@ static uint64_t operations(struct rig *rig, const char *route)
 
 Scenario(cuda, every_pair_of_kinds_puts_and_gets, ASLEEP | POLLING)
 {
-	const size_t length = 600 * KIB + 3;
+	/* The first three, under emulation. */
+	const size_t count = MIN(COUNT_OF(kinds), 2 + scaled(20)), length = 600 * KIB + 3;
 
-	for (size_t pair = 0; pair < COUNT_OF(kinds) * COUNT_OF(kinds); pair++) {
-		struct buffer *local = buffer_open(rig, NULL, kinds[pair / COUNT_OF(kinds)], length, 0);
-		struct buffer *remote = buffer_open(rig, rig->owner, kinds[pair % COUNT_OF(kinds)], length, READ_WRITE);
+	for (size_t pair = 0; pair < count * count; pair++) {
+		struct buffer *local = buffer_open(rig, NULL, kinds[pair / count], length, 0);
+		struct buffer *remote = buffer_open(rig, rig->owner, kinds[pair % count], length, READ_WRITE);
 		p2prma_op put = transfer(P2PRMA_PUT, local, remote);
 
 		buffer_fill(local, pair);

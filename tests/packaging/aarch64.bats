@@ -45,7 +45,8 @@ cross_build() {
 		cpu = 'aarch64'
 		endian = 'little'
 	END
-	meson setup build "$SOURCE" --cross-file=cross.ini -Dverbs=enabled -Dtests=enabled -Dman=disabled -Dwerror=true
+	meson setup build "$SOURCE" --cross-file=cross.ini -Dverbs=enabled -Dtests=enabled -Dman=disabled -Dwerror=true \
+		-Ddebug=false
 	meson compile -C build
 }
 
@@ -61,7 +62,7 @@ cross_build() {
 	# which it finds a silent host, to four bytes. It keeps a record of each page that was ever mapped, which after
 	# hundreds of connections looks like a leak. What is too large or too slow for a sanitizer is so here too.
 	local hidden='memory/read_only_*|networks/a_long_partition_*|networks/a_host_goes_silent_*|strangers/half_*'
-	TEST_EXCLUDE="@($hidden)" TEST_SLOWDOWN=20 meson test -C build --print-errorlogs \
+	TEST_EXCLUDE="@($hidden)" TEST_SLOWDOWN=20 meson test -C build --print-errorlogs --num-processes 4 \
 		--suite tcp --no-suite no_sanitizer >results || { cat results && false; }
 	grep -aE 'transfers-tcp +OK' results
 	grep -aoE '[0-9]+ subtests passed' results | awk '{ sum += $1 } END { print "# " sum " tcp tests passed" }' >&3

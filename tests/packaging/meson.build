@@ -4,7 +4,7 @@ isolated = find_program('../tools/isolated')
 static_library('unload', 'unload.c', include_directories: public_include, build_by_default: false)
 
 # Each makes builds of its own from the source tree, so one run covers every configuration of this build.
-foreach name : ['installed', 'source', 'debian', 'aarch64']
+foreach name : ['aarch64', 'installed', 'source', 'debian']
   test(
     'packaging-' + name,
     isolated,

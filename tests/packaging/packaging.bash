@@ -37,7 +37,7 @@ make_repository()
 # install_from TREE PREFIX OPTION...
 install_from()
 {
-	meson setup "$2.build" "$1" --prefix="$2" -Dtests=disabled -Dexamples=disabled "${@:3}"
+	meson setup "$2.build" "$1" --prefix="$2" -Dtests=disabled -Dexamples=disabled -Ddebug=false "${@:3}"
 	meson install -C "$2.build"
 }
 

@@ -34,6 +34,7 @@ test(
   args: [small_puts, get_option('optimization')],
   suite: ['verbs', 'no_sanitizer'],
   is_parallel: false,
+  priority: 2,
   timeout: 300,
 )
 
@@ -46,6 +47,7 @@ foreach path : every_path
     find_program('under-valgrind'),
     args: [user_program, options],
     suite: [path, 'no_sanitizer'],
+    priority: 1,
     timeout: 300,
   )
 endforeach

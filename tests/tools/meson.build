@@ -21,6 +21,7 @@ foreach mpi : ['openmpi', 'mpich']
     # Under a sanitizer they take seven times as long.
     suite: ['examples', 'no_sanitizer'],
     is_parallel: false,
+    priority: 2,
     kwargs: bats_test,
   )
 endforeach
