@@ -70,7 +70,7 @@ foreach name, paths : programs
   harness_programs += {'name': name, 'program': executable(name, name + '.c', dependencies: harness), 'paths': paths}
 endforeach
 
-foreach folder : ['cuda', 'failures', 'memory', 'promises', 'providers', 'stress']
+foreach folder : ['cuda', 'failures', 'memory', 'promises', 'providers', 'starpu', 'stress']
   subdir(folder)
 endforeach
 

@@ -3,16 +3,6 @@ foreach name : ['put_signal', 'pipeline']
   executable(name, name + '.c', c_args: strict_warnings, dependencies: p2prma_dep)
 endforeach
 
-openblas_dep = dependency('openblas', required: get_option('examples'), include_type: 'system')
-math_dep = cc.find_library('m')
-cholesky_sources = files(
-  'cholesky/main.c',
-  'cholesky/matrix.c',
-  'cholesky/over_mpi.c',
-  'cholesky/over_p2prma.c',
-  'cholesky/runtime.c',
-)
-
 foreach mpi, package : {'openmpi': 'ompi-c', 'mpich': 'mpich'}
   mpi_dep = dependency(package, required: get_option('examples'), include_type: 'system')
   if not mpi_dep.found()
@@ -21,12 +11,32 @@ foreach mpi, package : {'openmpi': 'ompi-c', 'mpich': 'mpich'}
   foreach name : ['mpi_ring', 'halo', 'node_table']
     executable(name + '-' + mpi, name + '.c', c_args: strict_warnings, dependencies: [p2prma_dep, mpi_dep])
   endforeach
-  if openblas_dep.found()
-    executable(
-      'cholesky-' + mpi,
-      cholesky_sources,
-      c_args: strict_warnings,
-      dependencies: [p2prma_dep, mpi_dep, openblas_dep, math_dep],
-    )
-  endif
 endforeach
+
+starpu_dep = dependency('starpu-1.3', required: get_option('examples'), include_type: 'system', disabler: true)
+transfer_layer_dep = declare_dependency(
+  link_with: static_library(
+    'transfer',
+    'starpu/transfer.c',
+    c_args: strict_warnings,
+    dependencies: [p2prma_dep, starpu_dep, threads_dep],
+  ),
+  include_directories: 'starpu',
+  dependencies: [p2prma_dep, starpu_dep, threads_dep],
+)
+# Debian builds StarPU-MPI on Open MPI.
+graphs_deps = [transfer_layer_dep, cc.find_library('m')]
+foreach package : ['starpumpi-1.3', 'ompi-c', 'openblas']
+  graphs_deps += dependency(package, required: get_option('examples'), include_type: 'system', disabler: true)
+endforeach
+executable(
+  'graphs',
+  'starpu/chain.c',
+  'starpu/cholesky.c',
+  'starpu/graph.c',
+  'starpu/layers.c',
+  'starpu/main.c',
+  'starpu/stencil.c',
+  c_args: strict_warnings,
+  dependencies: graphs_deps,
+)

@@ -32,3 +32,15 @@ pipeline_between_nodes() {
 	make_nodes
 	expect 0 "2000 blocks through 8 slots: correct" pipeline_between_nodes
 }
+
+@test "the code on the page about runtimes is the transfer layer's" {
+	local layer excerpt excerpts
+
+	layer=$(tr -d '\t' <"$SOURCE/docs/examples/starpu/transfer.c")
+	# shellcheck disable=SC2016 # Those are Markdown's backquotes.
+	mapfile -d '' excerpts < <(sed -n '/^```c$/,/^```$/{/^```c$/d; s/^```$/\x00/; p}' "$SOURCE/docs/runtime.md" | tr -d '\t')
+	((${#excerpts[@]} > 5))
+	for excerpt in "${excerpts[@]}"; do
+		[[ $layer == *"${excerpt%$'\n'}"* ]] || { echo "not in transfer.c: $excerpt" && false; }
+	done
+}
