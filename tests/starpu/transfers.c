@@ -73,6 +73,8 @@ static void keep_two_cpus(void)
 
 	check_ok(prctl(PR_SET_PDEATHSIG, SIGKILL));
 	other_rank = !my_rank;
+	/* Ranks that calibrated under one name would read each other's half-written files. */
+	setenv("STARPU_HOSTNAME", (char[]){'0' + my_rank, 0}, true);
 	starpu_conf_init(&conf);
 	conf.ncpus = workers;
 	conf.ncuda = conf.nopencl = conf.catch_signals = 0;

@@ -74,10 +74,14 @@ static void open_layer(void)
 {
 	struct starpu_conf conf;
 	cpu_set_t cpus;
+	char name[32];
 
 	if (sched_getaffinity(0, sizeof(cpus), &cpus) < 0)
 		err(1, "sched_getaffinity");
 	setenv("STARPU_WORKERS_NOBIND", "1", false);
+	/* StarPU keeps its calibration under this name, and aborts if it reads what another rank is still writing. */
+	snprintf(name, sizeof(name), "rank-%d", my_rank);
+	setenv("STARPU_HOSTNAME", name, false);
 	starpu_conf_init(&conf);
 	conf.ncpus = MIN(MAX(CPU_COUNT(&cpus) - 1, 1), STARPU_MAXCPUS);
 	conf.ncuda = conf.nopencl = 0;
