@@ -21,6 +21,7 @@ perf_sources = files(
   'workloads/events.c',
   cuda_found ? 'workloads/gpu.c' : 'workloads/gpu_absent.c',
   'workloads/kinds.c',
+  'workloads/lists.c',
   'workloads/regions.c',
   'workloads/round_trips.c',
   'workloads/scatter.c',

@@ -14,7 +14,7 @@ _p2prma_perf() {
 	fi
 	case $option in
 	-t | --test) words=$("$1" --help | sed -n '/^Tests:/,/^$/s/^  \([a-z-]\+\).*/\1/p') ;;
-	-m | --memory) words="allocated registered shared" ;;
+	-m | --memory) words="allocated registered shared pool" ;;
 	--kind) words="host pinned device managed" ;;
 	-P | --path) words="shm verbs tcp" ;;
 	-f | --format) words="table csv json" ;;

@@ -173,7 +173,7 @@ int main(int argc, char **argv)
 		return puts(rma_version()) == EOF;
 	if (argc <= CELLS || (argc - CELLS) % CELL_ARGUMENTS)
 		errx(EXIT_FAILURE, "perf/compare runs this program");
-	while (memory < MEMORY_SHARED && strcmp(argv[MEMORY], memory_names[memory]) != 0)
+	while (memory < MEMORY_KINDS - 1 && strcmp(argv[MEMORY], memory_names[memory]) != 0)
 		memory++;
 	duration_ns = strtod(argv[DURATION_MS], nullptr) * 1e6;
 

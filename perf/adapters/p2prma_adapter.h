@@ -26,6 +26,21 @@ static inline int must(int status)
 	return status;
 }
 
+#define RMA_HAS_POOL
+
+static inline void *rma_pool_alloc(size_t length)
+{
+	void *data;
+
+	must(p2prma_memory_alloc(rma_context, length, &data));
+	return data;
+}
+
+static inline void rma_pool_free(void *data)
+{
+	p2prma_memory_free(rma_context, data);
+}
+
 static inline void rma_progress(void)
 {
 	p2prma_progress(rma_context);

@@ -13,7 +13,7 @@
 
 #include "workloads/pair.h"
 
-enum memory { MEMORY_ALLOCATED, MEMORY_REGISTERED, MEMORY_SHARED, MEMORY_KINDS };
+enum memory { MEMORY_ALLOCATED, MEMORY_REGISTERED, MEMORY_SHARED, MEMORY_POOL, MEMORY_KINDS };
 
 /* Where in the main region a library without signals of its own keeps a flag. */
 enum { RMA_FLAG_OFFSET = 128 };
@@ -25,6 +25,12 @@ struct rma_key {
 };
 
 #include RMA_ADAPTER
+
+/* Where MEMORY_POOL comes from. A library with no allocator has the heap. */
+#ifndef RMA_HAS_POOL
+#define rma_pool_alloc malloc
+#define rma_pool_free free
+#endif
 
 const char *rma_version(void);
 void rma_open(enum memory memory);

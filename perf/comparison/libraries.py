@@ -39,7 +39,7 @@ class Library:
 HEAP = ("registered", "shared")
 HOST = ("allocated", *HEAP)
 TCP = ("tcp",)
-TASKS_HOST = ("tasks-shm", "worker-shm")
+TASKS_HOST = ("tasks-shm", "tasks-pool", "worker-shm")
 TASKS_TCP = ("tasks-tcp", "worker-tcp")
 # For UCX. With a single transport a fence need not flush; gets over TCP are three times as quick in long segments.
 CHEAP_FENCE = {"UCX_FENCE_MODE": "weak"}

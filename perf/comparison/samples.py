@@ -16,6 +16,8 @@ from .libraries import OURS, TASKS_HOST, TASKS_TCP, Program, Setting
 TASK_GROUPS = sorted(TASKS_HOST + TASKS_TCP)
 GROUPS = [*TASK_GROUPS, "allocated", "registered", "shared", "tcp"]
 TASK_TESTS = ("message", "message-rate", "deliver", "offer")
+# The memory of these groups differs only for p2prma.
+SAME_FOR_PEERS = {"shared": "registered", "tasks-pool": "tasks-shm"}
 # Cache-line times within this factor of each other come from one placement of the two CPUs.
 SAME_PLACEMENT = 1.7
 # A peer this much slower than the best peer in every cell is not run again.
@@ -154,8 +156,8 @@ def form_groups(names: list[str], cells: list[Cell], programs: list[Program], li
     for name in names:
         members = []
         for program in programs:
-            like = "registered" if name == "shared" and program.library.name != OURS else name
-            memory = like if like in ("allocated", "shared") else "registered"
+            like = name if program.library.name == OURS else SAME_FOR_PEERS.get(name, name)
+            memory = like if like in ("allocated", "shared") else "pool" if like == "tasks-pool" else "registered"
             for number, setting in enumerate(program.library.settings):
                 if name in setting.groups:
                     contestant = Contestant(program, setting, memory, beside_worker="worker" in name)

@@ -41,6 +41,9 @@ WRAPPED(p2prma_submit)(p2prma_queue *queue, const p2prma_op *ops, size_t)
 	const size_t element = op.type == P2PRMA_U64 ? sizeof(uint64_t) : 1;
 
 	op.count = cut(op.count * element) / element;
+	/* The array has to outlast this call, so it is spoilt in place. */
+	if (op.pieces)
+		((p2prma_piece *)op.pieces)->count = cut(op.pieces->count);
 	op.notice_length = cut(op.notice_length);
 	return __real_p2prma_submit(queue, &op, 1);
 }

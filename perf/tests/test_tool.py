@@ -21,14 +21,18 @@ SKIPPED = 77
 PATIENCE = 120
 KIND_TESTS = {"put-kind", "get-kind", "first-touch", "first-advised"}
 TASK_TESTS = {"message", "message-rate", "deliver", "offer"}
+KERNEL_TESTS = {"kernel-cold", "kernel-advised"}
+LOCAL_TESTS = {"wake", "memory-alloc", "malloc"}
 TESTS = {
     *("put", "get", "put-signal", "fetch-add", "get-busy", "notice", "handoff", "register"),
     *("put-rate", "get-rate", "submit", "notice-rate", "threads", "regions"),
     *("put-bw", "get-bw", "put-tile", "get-tile", "array-add", "array-fetch-add"),
+    *("put-list", "get-list", "put-pieces", "get-pieces", "wait"),
+    *LOCAL_TESTS,
     *KIND_TESTS,
     *TASK_TESTS,
 }
-MEMORIES = ["allocated", "registered", "shared"]
+MEMORIES = ["allocated", "registered", "shared", "pool"]
 SMALL = "--span 256k --regions 1,100"
 Row = dict[str, Any]
 
@@ -93,7 +97,8 @@ class Workloads(ToolTest):
         rows = self.rows(f"{SMALL} -n 20 -s 1,251,70001 -w 7 --row 999 --misalign 1,4093 -m {','.join(MEMORIES)}")
         self.assert_every_test_ran(rows, MEMORIES)
         shapes = {(row["test"], row["bytes"], row["window"]) for row in rows}
-        self.assertLessEqual({("put-bw", 251, 7), ("put-bw", 70001, 3), ("put-tile", 69930, 3)}, shapes)
+        self.assertLessEqual({("put-bw", 251, 7), ("put-bw", 70001, 3)}, shapes)
+        self.assertLessEqual({("put-tile", 69930, 3), ("get-list", 69930, 3)}, shapes)
 
     def test_a_window_deeper_than_the_queue_and_the_inbox(self) -> None:
         rows = self.rows("-t submit,notice-rate -w 5000 -n 10000")
@@ -113,6 +118,11 @@ class Workloads(ToolTest):
         routes = (self.rows(arguments)[0]["route"] for _ in range(20))
         self.assertIn("moved" if PATH == "shm" else "served", routes)
 
+    def test_the_pool_is_mapped_where_the_heap_is_not(self) -> None:
+        pool, heap = self.rows("-t put-list -m pool,registered -s 64k --span 1M -n 64")
+        self.assertEqual((pool["row_bytes"], pool["route"]), (4096, "mapped" if PATH == "shm" else "served"))
+        self.assertNotEqual(heap["route"], "mapped")
+
     def test_a_size_beyond_the_span(self) -> None:
         rows = self.rows("-t put-bw,get-tile,put-signal -s 3MiB --span 1M -n 2")
         self.assertEqual({(row["bytes"], row["window"]) for row in rows}, {(3 << 20, 1)})
@@ -123,7 +133,8 @@ class Cuda(ToolTest):
         for kinds in ("pinned,host", "host,device", "device,device", "device,managed", "managed,pinned"):
             with self.subTest(kinds):
                 rows = self.rows(f"--kind {kinds} -s 300001 -n 2")
-                self.assertEqual({row["test"] for row in rows}, KIND_TESTS)
+                kernels = KERNEL_TESTS if kinds.endswith("managed") else set()
+                self.assertEqual({row["test"] for row in rows}, KIND_TESTS | kernels)
                 self.assertEqual({f"{row['origin_kind']},{row['owner_kind']}" for row in rows}, {kinds})
                 self.assertEqual(rows[0]["cuda_copy_ns"] is None, kinds.startswith("host"))
 
@@ -135,7 +146,7 @@ class Cuda(ToolTest):
 
 class Checks(ToolTest):
     def test_every_test_notices_wrong_data(self) -> None:
-        for test in sorted(TESTS):
+        for test in sorted(TESTS - LOCAL_TESTS):
             with self.subTest(test):
                 done = run(f"{SMALL} -t {test} -s 200 -n 10 -f csv", program=os.environ["LOSSY_PERF"])
                 self.assert_fails(done, 1, "received wrong data")
@@ -216,7 +227,7 @@ class CommandLine(ToolTest):
     def test_help_and_version(self) -> None:
         listed = re.search(r"^Tests:\n(.*?)\n\n", self.output("--help"), re.MULTILINE | re.DOTALL)
         assert listed
-        self.assertEqual({line.split()[0] for line in listed[1].splitlines()}, TESTS)
+        self.assertEqual({line.split()[0] for line in listed[1].splitlines()}, TESTS | KERNEL_TESTS)
         self.assertRegex(self.output("--version"), r"^p2prma-perf \d+\.\d+\.\d+\n$")
 
     def test_bad_arguments_name_their_cause(self) -> None:
@@ -230,15 +241,16 @@ class CommandLine(ToolTest):
             "--iterations -1": "'-1' is not a whole number",
             "--duration nan": "not a number of seconds",
             "-n 1 -D 1": "not both",
-            "--memory stack": "not allocated, registered or shared",
+            "--memory stack": "not allocated, registered, shared or pool",
             "--kind device,tape": "not host, pinned, device or managed",
             "--kind host,device -t put": "'put' takes only host memory",
+            "-t kernel-cold": "takes only managed memory at the owner",
             "--path udp": "not shm, verbs or tcp",
             "--format xml": "not table, csv or json",
             "--misalign 4096": "not between 0 and 4095",
             "--cpus 0": "give two CPUs",
             "--cpus 1023,1023": "may not use CPU 1023",
-            "-t notice -s 257": "at most 256 bytes",
+            "-t notice -s 4097": "at most 4096 bytes",
             "--serve --size 8": "--size belongs on the client",
             "--serve --connect -": "--connect belongs on the client",
             "--speed": "unrecognized option",

@@ -13,11 +13,13 @@
 enum { COUNTERS_MAX = 64 };
 
 const struct workload *const workloads[] = {
-	&put_latency,	  &get_latency,	    &put_signal,    &fetch_add,	    &get_from_busy, &notice_latency,
-	&handoff,	  &registration,    &put_rate,	    &get_rate,	    &submit_rate,   &notice_rate,
-	&thread_rate,	  &region_rate,	    &put_bandwidth, &get_bandwidth, &put_tile,	    &get_tile,
-	&array_add,	  &array_fetch_add, &put_kind,	    &get_kind,	    &first_touch,   &first_advised,
-	&message_latency, &message_rate,    &deliveries,    &offers,	    nullptr,
+	&put_latency,	&get_latency,	&put_signal,  &fetch_add,	&get_from_busy,	  &notice_latency,
+	&wait_latency,	&wake_latency,	&handoff,     &registration,	&pool_allocation, &heap_allocation,
+	&put_rate,	&get_rate,	&submit_rate, &notice_rate,	&thread_rate,	  &region_rate,
+	&put_bandwidth, &get_bandwidth, &put_tile,    &get_tile,	&put_list,	  &get_list,
+	&put_pieces,	&get_pieces,	&array_add,   &array_fetch_add, &put_kind,	  &get_kind,
+	&first_touch,	&first_advised, &kernel_cold, &kernel_advised,	&message_latency, &message_rate,
+	&deliveries,	&offers,	nullptr,
 };
 
 struct jobs {
@@ -51,7 +53,7 @@ static void add_size(struct jobs *jobs, const struct settings *settings, size_t 
 	job.beside_worker = workload->uses_worker && settings->beside_worker;
 	job.kinds[ORIGIN] = settings->kinds[ORIGIN];
 	job.kinds[OWNER] = settings->kinds[OWNER];
-	job.row = workload->uses_rows ? settings->row : 0;
+	job.row = workload->default_row && settings->row ? settings->row : workload->default_row;
 	for (size_t t = 0; t < (workload->uses_threads ? settings->threads.count : 1); t++) {
 		for (size_t r = 0; r < (workload->uses_regions ? settings->regions.count : 1); r++) {
 			job.threads = workload->uses_threads ? settings->threads.items[t] : 1;

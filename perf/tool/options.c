@@ -33,7 +33,8 @@ static const struct argp_option options[] = {
 	 0},
 	{"all", 'a', 0, 0, "Sweep from 1 byte to 256 MiB: --size 1:256MiB", 0},
 	{"memory", 'm', "LIST", 0,
-	 "allocated (by the library), registered (heap memory) or shared (the same with P2PRMA_SHARE_PAGES) "
+	 "allocated (by the library), registered (heap memory), shared (the same with P2PRMA_SHARE_PAGES) or pool "
+	 "(registered, from p2prma_memory_alloc) "
 	 "(default: allocated,registered)",
 	 0},
 	{"kind", OPTION_KIND, "A[,B]", 0,
@@ -51,8 +52,8 @@ static const struct argp_option options[] = {
 	 "computes for each buffer",
 	 0},
 	{"span", OPTION_SPAN, "SIZE", 0, "Memory that bandwidth tests walk through (default: 64MiB)", 0},
-	{"row", OPTION_ROW, "SIZE", 0, "Bytes in each row of a tile (default: 1KiB)", 0},
-	{"threads", OPTION_THREADS, "LIST", 0, "Thread counts for the test 'threads' (default: 1,2)", 0},
+	{"row", OPTION_ROW, "SIZE", 0, "Bytes in each row of a tile (default: 1KiB), or piece of a list (4KiB)", 0},
+	{"threads", OPTION_THREADS, "LIST", 0, "Thread counts for threads, memory-alloc and malloc (default: 1,2)", 0},
 	{"regions", OPTION_REGIONS, "LIST", 0, "Region counts for the test 'regions' (default: 1,100000)", 0},
 	{0, 0, 0, 0, "How to measure:", 2},
 	{"iterations", 'n', "N", 0, "Time N operations in each test, rounded up to whole windows", 0},
@@ -196,6 +197,8 @@ static void set_kinds(size_t kinds[2], char *text)
 
 static bool suits_kinds(const struct settings *settings, size_t test)
 {
+	if (workloads[test]->needs_managed_owner)
+		return settings->kinds[OWNER] == P2PRMA_MEMORY_MANAGED;
 	return workloads[test]->uses_kinds || !(settings->kinds[ORIGIN] || settings->kinds[OWNER]);
 }
 
@@ -215,8 +218,10 @@ static void check_named_tests(const struct settings *settings)
 
 	for (size_t i = 0; i < settings->tests.count; i++)
 		if (!suits_kinds(settings, settings->tests.items[i]))
-			argp_error(parser, "--kind: the test '%s' takes only host memory",
-				   workloads[settings->tests.items[i]]->name);
+			argp_error(parser, "--kind: the test '%s' takes only %s",
+				   workloads[settings->tests.items[i]]->name,
+				   workloads[settings->tests.items[i]]->uses_kinds ? "managed memory at the owner"
+										   : "host memory");
 	for (size_t i = 0; i < settings->sizes.count; i++)
 		smallest = smaller(smallest, settings->sizes.items[i]);
 	for (size_t i = 0; i < settings->tests.count && settings->sizes.count; i++) {
@@ -379,6 +384,6 @@ void parse_command_line(int argc, char **argv, struct settings *settings)
 
 	argp_program_version_hook = print_version;
 	argp_err_exit_status = EXIT_USAGE;
-	*settings = (struct settings){.span = DEFAULT_SPAN, .row = KIB};
+	*settings = (struct settings){.span = DEFAULT_SPAN};
 	argp_parse(&argp, argc, argv, 0, nullptr, settings);
 }

@@ -116,8 +116,8 @@ static void print_details(const struct row *row)
 	const struct workload *test = workloads[row->job.workload];
 	const struct findings *found = &row->result.findings;
 
-	if (test->uses_rows)
-		printf(", rows of %s", word_for_size(row->job.row).text);
+	if (row->job.row)
+		printf(", %s of %s", test->row_name, word_for_size(row->job.row).text);
 	if (test->uses_threads)
 		printf(", %" PRIu64 " thread%s", row->job.threads, row->job.threads == 1 ? "" : "s");
 	if (test->uses_regions)
@@ -188,7 +188,7 @@ static json_t *record_for(const struct row *row)
 		{"memory", json_string(memory_names[row->memory])},
 		{"bytes", json_integer((json_int_t)row->job.size)},
 		{"window", json_integer((json_int_t)row->job.window)},
-		{"row_bytes", test->uses_rows ? json_integer((json_int_t)row->job.row) : json_null()},
+		{"row_bytes", row->job.row ? json_integer((json_int_t)row->job.row) : json_null()},
 		{"threads", json_integer((json_int_t)row->job.threads)},
 		{"regions", json_integer((json_int_t)row->job.regions)},
 		{"worker", json_boolean(row->job.beside_worker)},

@@ -7,7 +7,7 @@
 #include "workloads/session.h"
 
 struct buffers buffers;
-const char *const memory_names[MEMORY_KINDS] = {"allocated", "registered", "shared"};
+const char *const memory_names[MEMORY_KINDS] = {"allocated", "registered", "shared", "pool"};
 static void *heap;
 
 void *allocate(size_t length)
@@ -52,8 +52,13 @@ void buffers_open(const struct layout *layout)
 	struct rma_key mine = {}, theirs;
 
 	buffers.memory = (enum memory)layout->memory;
-	heap = layout->memory == MEMORY_ALLOCATED ? nullptr : allocate(length);
-	buffers.header = rma_expose(&buffers.region, (enum memory)layout->memory, heap, length, &mine);
+	heap = buffers.memory == MEMORY_ALLOCATED ? nullptr
+	       : buffers.memory == MEMORY_POOL	  ? rma_pool_alloc(length + PAGE_BYTES)
+						  : allocate(length);
+	if (!heap && buffers.memory != MEMORY_ALLOCATED)
+		err(EXIT_FAILURE, "can't allocate %zu bytes", length);
+	buffers.header = rma_expose(&buffers.region, buffers.memory, (void *)roundup((uintptr_t)heap, PAGE_BYTES),
+				    length, &mine);
 	memset(buffers.header, 0, PAGE_BYTES);
 	buffers.source = buffers.header + PAGE_BYTES + layout->misalign[pair_side];
 	buffers.sink = buffers.source + part;
@@ -76,7 +81,7 @@ void buffers_close(void)
 	rma_release(&buffers.remote);
 	pair_meet();
 	rma_withdraw(&buffers.region);
-	free(heap);
+	(buffers.memory == MEMORY_POOL ? rma_pool_free : free)(heap);
 }
 
 bool buffers_take(size_t sink_offset, size_t source_offset, size_t length)

@@ -73,13 +73,17 @@ static void send_notices(size_t size, uint64_t first, uint64_t count)
 	}
 }
 
-static void receive_notices(size_t size, uint64_t first, uint64_t count)
+/* If it `waits`, p2prma_wait does the waiting, as in a runtime that has completions to wait for too. */
+static void receive_notices(size_t size, uint64_t first, uint64_t count, bool waits)
 {
 	static p2prma_notice notices[TAKEN_AT_ONCE];
 
 	for (uint64_t number = first; number < first + count;) {
 		const size_t wanted = smaller(TAKEN_AT_ONCE, first + count - number);
-		const int taken = must(p2prma_notice_receive(rma_context, notices, wanted, PATIENCE_MS));
+
+		if (waits)
+			must(p2prma_wait(rma_queue, P2PRMA_COMPLETIONS | P2PRMA_NOTICES, PATIENCE_MS));
+		const int taken = must(p2prma_notice_receive(rma_context, notices, wanted, waits ? 0 : PATIENCE_MS));
 
 		if (taken == 0)
 			pair_check_alive();
@@ -94,7 +98,7 @@ static void bounce_notices(const struct job *job, uint64_t first, uint64_t round
 	for (uint64_t round = first; round < first + rounds; round++) {
 		if (pair_side == ORIGIN)
 			send_notices(job->size, round, 1);
-		receive_notices(job->size, round, 1);
+		receive_notices(job->size, round, 1, workloads[job->workload] == &wait_latency);
 		if (pair_side == OWNER)
 			send_notices(job->size, round, 1);
 	}
@@ -110,7 +114,7 @@ static void flood(const struct job *job, uint64_t first, uint64_t rounds)
 
 static void drain(const struct job *job, uint64_t first, uint64_t rounds)
 {
-	receive_notices(job->size, first * job->window, rounds * job->window);
+	receive_notices(job->size, first * job->window, rounds * job->window, false);
 }
 
 static size_t fit_notices(struct job *job)
@@ -121,6 +125,17 @@ static size_t fit_notices(struct job *job)
 const struct workload notice_latency = {
 	.name = "notice",
 	.timed = "a notice until it is received: half a ping-pong",
+	.default_sizes = {SMALL_SIZE, P2PRMA_NOTICE_MAX},
+	.largest_size = P2PRMA_NOTICE_MAX,
+	.round_trip = true,
+	.fit = fit_notices,
+	.run = bounce_notices,
+	.answer = bounce_notices,
+};
+
+const struct workload wait_latency = {
+	.name = "wait",
+	.timed = "notice, but each side waits in p2prma_wait",
 	.default_sizes = {SMALL_SIZE},
 	.largest_size = P2PRMA_NOTICE_MAX,
 	.round_trip = true,
@@ -132,7 +147,7 @@ const struct workload notice_latency = {
 const struct workload notice_rate = {
 	.name = "notice-rate",
 	.timed = "notices that the owner receives; a flush per window",
-	.default_sizes = {SMALL_SIZE},
+	.default_sizes = {SMALL_SIZE, P2PRMA_NOTICE_MAX},
 	.largest_size = P2PRMA_NOTICE_MAX,
 	.default_window = RATE_WINDOW,
 	.fit = fit_notices,

@@ -10,5 +10,9 @@ void *gpu_allocate(p2prma_memory_kind kind, size_t length);
 void gpu_free(p2prma_memory_kind kind, void *memory);
 /* Between memory of any kinds. It has finished when it returns. */
 void gpu_copy(void *to, const void *from, size_t length);
+/* The same by a kernel, in 32-bit words. It faults on managed pages that are not on the GPU. */
+void gpu_copy_by_kernel(void *to, const void *from, size_t length);
+/* Moves managed pages to the host, and waits for that. */
+void gpu_send_to_host(void *memory, size_t length);
 
 #endif

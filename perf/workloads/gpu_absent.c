@@ -10,13 +10,23 @@ void *gpu_allocate(p2prma_memory_kind, size_t)
 	errx(EXIT_FAILURE, "that kind of memory needs a build with -Dcuda=enabled");
 }
 
-/* Nothing can have been allocated for these two. */
+/* Nothing can have been allocated for these. */
 void gpu_free(p2prma_memory_kind, void *)
 {
 	abort();
 }
 
 void gpu_copy(void *, const void *, size_t)
+{
+	abort();
+}
+
+void gpu_copy_by_kernel(void *, const void *, size_t)
+{
+	abort();
+}
+
+void gpu_send_to_host(void *, size_t)
 {
 	abort();
 }

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 
 #include "workloads/gpu.h"
@@ -31,6 +32,8 @@ static struct buffer buffer_open(p2prma_memory_kind kind, size_t length)
 
 	if (kind != P2PRMA_MEMORY_HOST)
 		buffer.data = gpu_allocate(kind, length);
+	else if (memory == MEMORY_POOL)
+		buffer.data = rma_pool_alloc(length);
 	else if (memory != MEMORY_ALLOCATED)
 		buffer.data = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (buffer.data == MAP_FAILED)
@@ -47,6 +50,8 @@ static void buffer_close(struct buffer *buffer)
 	rma_withdraw(&buffer->region);
 	if (buffer->kind != P2PRMA_MEMORY_HOST)
 		gpu_free(buffer->kind, buffer->data);
+	else if (buffers.memory == MEMORY_POOL)
+		rma_pool_free(buffer->data);
 	else if (buffers.memory != MEMORY_ALLOCATED)
 		munmap(buffer->data, buffer->length);
 }
@@ -245,4 +250,66 @@ const struct workload first_advised = {
 	.name = "first-advised",
 	.timed = "first-touch after the owner's P2PRMA_PREFETCH",
 	TOUCH_WORKLOAD,
+};
+
+/* The owner's device memory, into which its kernel reads. */
+static struct buffer consumed;
+
+static size_t fit_words(struct job *job)
+{
+	return job->size = roundup(job->size, sizeof(uint32_t));
+}
+
+static void prepare_kernels(const struct job *job)
+{
+	if (pair_side == ORIGIN)
+		return;
+	mine = buffer_open(P2PRMA_MEMORY_MANAGED, job->size);
+	consumed = buffer_open(P2PRMA_MEMORY_DEVICE, job->size);
+	copy(mine.data, buffers.source);
+}
+
+/* Both sides run it. Only the owner's advice and kernel are timed. */
+static void run_kernels(const struct job *job, uint64_t, uint64_t rounds)
+{
+	while (rounds--) {
+		double start = now_ns(), took = 0, owner_took;
+
+		if (pair_side == OWNER) {
+			gpu_send_to_host(mine.data, job->size);
+			start = now_ns();
+			if (workloads[job->workload] == &kernel_advised)
+				must(p2prma_region_advise(mine.region, 0, job->size, P2PRMA_PREFETCH, 0));
+			gpu_copy_by_kernel(consumed.data, mine.data, job->size);
+			took = now_ns() - start;
+		}
+		pair_swap(&took, &owner_took, sizeof(took));
+		untimed_ns += now_ns() - start - owner_took;
+	}
+}
+
+static bool check_kernels(const struct job *job, uint64_t)
+{
+	if (pair_side == ORIGIN)
+		return true;
+	copy(buffers.sink, consumed.data);
+	buffer_close(&mine);
+	buffer_close(&consumed);
+	return buffers_take(0, 0, job->size);
+}
+
+#define KERNEL_WORKLOAD                                                                                                \
+	.default_sizes = {8 * MIB}, .uses_kinds = true, .needs_managed_owner = true, .fit = fit_words,                 \
+	.prepare = prepare_kernels, .run = run_kernels, .answer = run_kernels, .check = check_kernels
+
+const struct workload kernel_cold = {
+	.name = "kernel-cold",
+	.timed = "a kernel reads managed memory that lies on the host",
+	KERNEL_WORKLOAD,
+};
+
+const struct workload kernel_advised = {
+	.name = "kernel-advised",
+	.timed = "P2PRMA_PREFETCH and then kernel-cold's kernel, together",
+	KERNEL_WORKLOAD,
 };

@@ -16,7 +16,7 @@ struct job {
 	uint64_t size;	   /* bytes in an operation */
 	uint64_t window;   /* operations in a round, for each thread */
 	uint64_t span;	   /* memory that a stream walks through; no window outgrows it */
-	uint64_t row;	   /* bytes in a tile's row */
+	uint64_t row;	   /* bytes in a tile's row, or a list's piece */
 	uint64_t threads;
 	uint64_t regions;
 	uint64_t owner_sleeps; /* where it would poll */
@@ -31,9 +31,11 @@ struct workload {
 	size_t fixed_size;		     /* not 0: it takes no other */
 	size_t largest_size;		     /* 0: SIZE_LIMIT */
 	size_t default_window;		     /* 0: one at a time, whatever is asked */
-	bool round_trip;		     /* a round is two operations, there and back */
-	bool moves_nothing;		     /* so it has no bandwidth */
-	bool uses_rows, uses_threads, uses_regions, uses_kinds, uses_worker, counts_faults;
+	size_t default_row;		     /* 0: it has no rows */
+	const char *row_name;
+	bool round_trip;    /* a round is two operations, there and back */
+	bool moves_nothing; /* so it has no bandwidth */
+	bool uses_threads, uses_regions, uses_kinds, needs_managed_owner, uses_worker, counts_faults;
 	double shortest_sample_ns; /* where starting a batch of rounds has a cost of its own */
 	enum waiting owner_waits;
 
@@ -59,7 +61,9 @@ extern const struct workload put_latency, get_latency, get_from_busy, put_rate, 
 extern const struct workload message_latency, message_rate, deliveries, offers;
 /* For p2prma alone. */
 extern const struct workload submit_rate, notice_latency, notice_rate, put_tile, get_tile, array_add, array_fetch_add,
-	thread_rate, region_rate, registration, put_kind, get_kind, first_touch, first_advised;
+	thread_rate, region_rate, registration, put_kind, get_kind, first_touch, first_advised, kernel_cold,
+	kernel_advised, put_list, get_list, put_pieces, get_pieces, wait_latency, wake_latency, pool_allocation,
+	heap_allocation;
 
 enum { KINDS = 4 };
 extern const char *const kind_names[KINDS];

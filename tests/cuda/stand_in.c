@@ -486,6 +486,25 @@ CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size)
 	return CUDA_SUCCESS;
 }
 
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+	*module = (CUmodule)image;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name)
+{
+	*function = (CUfunction)module;
+	return strcmp(name, "copy") ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
+}
+
+/* It takes every kernel for p2prma-perf's, which copies. */
+CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream,
+			void **arguments, void **)
+{
+	return cuMemcpy(*(CUdeviceptr *)arguments[0], *(CUdeviceptr *)arguments[1], *(size_t *)arguments[2]);
+}
+
 static CUresult start_copy(CUDA_MEMCPY2D copy, CUstream stream)
 {
 	if (++counts.copies == counts.failing_copy)
@@ -580,7 +599,9 @@ CUresult cuMemPrefetchAsync_v2(CUdeviceptr start, size_t length, CUmemLocation l
 		return CUDA_ERROR_INVALID_VALUE;
 	for (; page != end; page++)
 		page->prefetched = device;
-	return enqueue(stream, (struct work){.copy = one_row(start, 0, length)});
+	/* The library never names that stream, and p2prma-perf waits for it at once. */
+	return stream == CU_STREAM_LEGACY ? CUDA_SUCCESS
+					  : enqueue(stream, (struct work){.copy = one_row(start, 0, length)});
 }
 
 CUresult cuMemAdvise_v2(CUdeviceptr start, size_t length, CUmem_advise advice, CUmemLocation location)
