@@ -9,7 +9,6 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-constexpr size_t FAULT_AROUND = 64 * KIB; /* The kernel's default. */
 constexpr unsigned SPANS_MAX = 256;
 constexpr size_t PROC_READ_MAX = 4 * KIB; /* Up to here, reading /proc/PID/mem is quicker than process_vm_readv. */
 /* A remote that is used less stays out of its slot's count, so that the owner's release needs no membarrier. */

@@ -36,12 +36,16 @@ void direct_leave(_Atomic uint64_t *hazard, const p2prma_remote *remote);
 /* Why an attached remote's region can't be used any more. */
 int direct_fault(const p2prma_remote *remote);
 
+constexpr size_t FAULT_AROUND = 64 * KIB; /* The kernel's default. */
+
 void map_pages_ahead(const char *target, size_t width, size_t rows, size_t stride);
 
 /* tile_apply, on an owner's pages that this process may not have touched yet. */
 static always_inline_ void apply_mapped(const struct tile *tile, char *target)
 {
-	if (tile->action == P2PRMA_PUT && tile_bytes(tile) >= 8 * KIB)
+	/* A load would delay a small put, so only the one that reaches into the next pages has it. */
+	if (tile->action == P2PRMA_PUT && tile_bytes(tile) > COPY_INLINE_MAX &&
+	    (tile_bytes(tile) >= 8 * KIB || -(uintptr_t)target % FAULT_AROUND < tile->width))
 		map_pages_ahead(target, tile->width, tile->rows, tile->remote_stride);
 	tile_apply(tile, target);
 }
