@@ -104,6 +104,7 @@ uint64_t slots_draw_key(struct slots *slots)
 
 bool slot_revoke(struct slot *slot)
 {
+	prefetch_for_write(&slot->users); /* Both lines at once. */
 	/* Pairs with slot_join and with the executor's hazard: they see no key, or the caller sees them. */
 	atomic_store(&slot->key, 0);
 	if (!(uint32_t)atomic_load(&slot->users))

@@ -20,25 +20,25 @@ enum {
 };
 
 struct slot {
-	_Atomic uint64_t key;	/* 0 while free. */
-	_Atomic uint64_t users; /* The key's low half, then a count of the remotes that reach in directly. */
+	_Atomic uint64_t key; /* 0 while free. */
 	char *address;
 	uint64_t length;
 	_Atomic uint32_t flags;
 	uint32_t root;		/* The index of the region that it is a slice of, at any remove, or else its own. */
 	struct segment segment; /* Where its shared pages are; of size 0 if it has none. */
+	struct gpu *gpu;	/* For device and managed memory. */
 
-	/* On another line, so that a waiter does not slow the key's readers, and a peer seldom needs both. */
+	/* What peers write is on another line, so that they do not slow the key's readers. */
 	alignas(CACHE_LINE) _Atomic uint64_t signal;
 	struct event_count event;
+	_Atomic uint64_t users; /* The key's low half, then a count of the remotes that reach in directly. */
+	_Atomic uint64_t views; /* Likewise. See view.h. */
+	/* A hazard's: 0 if its peer maps no device memory; else one more than the recalls that it has answered. */
+	_Atomic uint64_t recalls_seen;
 
 	/* The last run of prefetched host memory. Peers that map it fill their page tables in one go. */
 	_Atomic uintptr_t warm_start, warm_end;
-	struct gpu *gpu; /* For device and managed memory. */
-	uint64_t ipc;	 /* Where its struct gpu_ipc is in the store, or 0. */
-	/* A hazard's: 0 if its peer maps no device memory; else one more than the recalls that it has answered. */
-	_Atomic uint64_t recalls_seen;
-	_Atomic uint64_t views; /* Like `users`. See view.h. */
+	uint64_t ipc; /* Where its struct gpu_ipc is in the store, or 0. */
 };
 
 /* For a word that has a key's low half, and then a count. Does nothing, and returns false, if it has another key's. */

@@ -137,10 +137,7 @@ static struct gpu_ipc *read_ipc(const struct peer *peer, uint64_t offset)
 static bool attach(p2prma_remote *remote)
 {
 	struct slot *slot = peer_slot(remote->peer, remote->target.slot);
-	if (!slot)
-		return false;
-	prefetch_for_write(slot); /* Or it would be fetched once to read, and again to join. */
-	if (atomic_load(&slot->key) != remote->target.key)
+	if (!slot || atomic_load(&slot->key) != remote->target.key)
 		return false;
 	unsigned flags = load_relaxed(&slot->flags);
 	struct segment segment = slot->segment;
