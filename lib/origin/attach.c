@@ -137,6 +137,8 @@ static struct gpu_ipc *read_ipc(const struct peer *peer, uint64_t offset)
 static bool attach(p2prma_remote *remote)
 {
 	struct slot *slot = peer_slot(remote->peer, remote->target.slot);
+	if (slot) /* Its other line, which the first operation needs next. */
+		prefetch_for_write(&slot->users);
 	if (!slot || atomic_load(&slot->key) != remote->target.key)
 		return false;
 	unsigned flags = load_relaxed(&slot->flags);

@@ -85,12 +85,6 @@ int p2prma_remote_import(p2prma_context *context, const p2prma_handle *handle, p
 			.holders = 1,
 		};
 		LIST_INSERT_HEAD(&peer->remotes, remote, in_peer);
-		/* The owner's core has just written it, and the first operation needs it. */
-		if ((fields.flags & HANDLE_SHARED) && peer->tiers[slot_tier(fields.slot)]) {
-			const struct slot *slot = peer_slot(peer, fields.slot);
-			__builtin_prefetch(slot);
-			prefetch_for_write(&slot->users);
-		}
 	}
 	pthread_mutex_unlock(&origin->lock);
 	if (!peer) {
