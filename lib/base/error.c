@@ -18,22 +18,35 @@ const char *last_cause()
 	return cause_text;
 }
 
+/* A caller that polls meets "not yet" all the time, and printf would take longer than its poll. */
+[[gnu::format(printf, 2, 0)]] static void format_text(char text[ERROR_TEXT_SIZE], const char *format, va_list arguments)
+{
+	bool quotes = !strcmp(format, "%s");
+	if (quotes || !strchr(format, '%')) {
+		const char *plain = quotes ? va_arg(arguments, const char *) : format;
+		size_t length = strnlen(plain, ERROR_TEXT_SIZE - 1);
+		((char *)memmove(text, plain, length))[length] = '\0';
+	} else {
+		char fresh[ERROR_TEXT_SIZE]; /* The arguments may quote the text. */
+		vsnprintf(fresh, sizeof(fresh), format, arguments);
+		memcpy(text, fresh, sizeof(fresh));
+	}
+}
+
 void error_set(const char *format, ...)
 {
 	va_list arguments;
 	va_start(arguments);
-	vsnprintf(error_text, sizeof(error_text), format, arguments);
+	format_text(error_text, format, arguments);
 	va_end(arguments);
 }
 
 void cause_set(const char *format, ...)
 {
-	char fresh[ERROR_TEXT_SIZE]; /* The arguments may quote the last cause. */
 	va_list arguments;
 	va_start(arguments);
-	vsnprintf(fresh, sizeof(fresh), format, arguments);
+	format_text(cause_text, format, arguments);
 	va_end(arguments);
-	memcpy(cause_text, fresh, sizeof(fresh));
 }
 
 void cause_set_system(const char *doing, int code)

@@ -52,7 +52,7 @@ static never_inline int recheck_piece(struct owner *owner, const p2prma_op *op, 
 	int status = piece->remote && piece->remote->owner == owner && piece->remote->peer != op->remote->peer
 			     ? fail(EINVAL, "its remote has another owner than the operation's")
 			     : check_piece(owner, op, piece, bytes_before, &operation, true, op->action, op->type);
-	return status ? fail(-status, "piece %zu: %s", (size_t)(piece - op->pieces), strdupa(p2prma_last_error())) : 0;
+	return status ? fail(-status, "piece %zu: %s", (size_t)(piece - op->pieces), p2prma_last_error()) : 0;
 }
 
 static always_inline_ int check_pieces_as(struct owner *owner, const p2prma_op *given, struct list *list,

@@ -24,6 +24,11 @@ static inline struct mark later_mark(struct mark one, struct mark other)
 	return (struct mark){MAX(one.requests, other.requests), MAX(one.moves, other.moves)};
 }
 
+static inline bool mark_covers(struct mark one, struct mark other)
+{
+	return one.requests >= other.requests && one.moves >= other.moves;
+}
+
 /* An operation that has a cookie, a destination or a transfer. The others leave no trace but their number. */
 struct pending {
 	struct mark end;

@@ -44,7 +44,7 @@ static always_inline_ size_t run_mapped_as(struct list *list, struct link *link,
 				prefetch_start(base + at.piece[1].offset, at.piece[1].count);
 			}
 		}
-		tile_apply(&tile, base + at.piece->offset);
+		apply_mapped(&tile, base + at.piece->offset);
 		bytes += tile.width;
 		spent += tile.width + PIECE_COST;
 		list_advance(&at, &tile);

@@ -39,7 +39,7 @@ static always_inline_ bool run_mapped(p2prma_queue *queue, struct link *link, _A
 		hazard_clear(hazard);
 		return false;
 	}
-	tile_apply(tile, remote->mapped_base + operation->offset);
+	apply_mapped(tile, remote->mapped_base + operation->offset);
 	if (operation->signals)
 		slot_signal(remote->slot, operation->signal_add);
 	hazard_clear(hazard);

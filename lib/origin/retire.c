@@ -19,16 +19,28 @@ static void take_failure(p2prma_queue *queue, struct link *link)
 	link->has_failed = true;
 }
 
-static always_inline_ bool retire(p2prma_queue *queue, const struct link *link, uint64_t number)
+static always_inline_ void retire(p2prma_queue *queue, const struct pending *pending)
 {
-	const struct pending *pending = pending_at(link, number);
-	if (!link_has_reached(link, pending->end))
-		return false;
 	if (pending->cookie)
 		queue_complete(queue, (struct completion){pending->cookie, pending->status, pending->message});
-	if (pending->transfer)
+	if (unlikely(pending->transfer))
 		free(pending->transfer);
-	return true;
+}
+
+static void retire_finished(p2prma_queue *queue, struct link *link)
+{
+	uint64_t number = link->retired, end = link->appended;
+	struct mark reached = {link->acknowledged, link->channel ? link->channel->moves_done : UINT64_MAX};
+	for (const struct pending *pending;
+	     number < end && mark_covers(reached, (pending = pending_at(link, number))->end); number++)
+		retire(queue, pending);
+	link->retired = number;
+	/* What the user has just copied itself need not wait for a stopped owner. */
+	if (number < end && mark_covers(reached, pending_at(link, end - 1)->end)) {
+		retire(queue, pending_at(link, --link->appended));
+		link->answering = MIN(link->answering, link->appended);
+		link->announced = MIN(link->announced, link->appended);
+	}
 }
 
 void queue_retire(p2prma_queue *queue, struct link *link)
@@ -39,14 +51,8 @@ void queue_retire(p2prma_queue *queue, struct link *link)
 		if (link->credits >= link->wants_credit)
 			link->wants_credit = 0;
 	}
-	for (; link->retired < link->appended && retire(queue, link, link->retired); link->retired++)
-		;
-	/* What the user has just copied itself need not wait for a stopped owner. */
-	if (link->retired < link->appended && retire(queue, link, link->appended - 1)) {
-		link->appended--;
-		link->answering = MIN(link->answering, link->appended);
-		link->announced = MIN(link->announced, link->appended);
-	}
+	if (link->retired < link->appended)
+		retire_finished(queue, link);
 	if (unlikely(link->failure.status))
 		take_failure(queue, link);
 
@@ -223,7 +229,7 @@ static never_inline int flush_links(p2prma_queue *queue, int timeout_ms)
 	fence_mapped(queue);
 	if (queue_wait(queue, is_idle, &status, timeout_ms))
 		return status;
-	return fail(ETIMEDOUT, "operations are still under way after %d ms; flush again to go on waiting", timeout_ms);
+	return fail(ETIMEDOUT, "operations are still under way; flush again to go on waiting");
 }
 
 int p2prma_flush(p2prma_queue *queue, int timeout_ms)

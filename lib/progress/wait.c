@@ -106,10 +106,12 @@ static never_inline bool wait_for(struct loop *loop, struct event_count *event, 
 		if (readiness == READY)
 			return true;
 		bool worked = poll_once(loop, self, !check_steps_links) || readiness == ADVANCING;
-		if (worked)
+		if (worked) {
 			idle_since = 0;
-		else if (spins > CLOCK_EVERY)
+			self->slept_long = false;
+		} else if (spins > CLOCK_EVERY) {
 			cpu_relax();
+		}
 		if (spins % CLOCK_EVERY && (worked || !self->crowded))
 			continue;
 

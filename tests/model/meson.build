@@ -1,3 +1,3 @@
-foreach name : ['event', 'link', 'loop', 'ring']
+foreach name : ['echo', 'event', 'link', 'loop', 'ring']
   test('model-' + name, find_program('run'), args: files(name + '.pml'), suite: 'model', protocol: 'tap', timeout: 300)
 endforeach

@@ -4,7 +4,7 @@
  * neither end sleeps while it has work, which would leave a process blocked.
  *
  * The ring has four bytes, and records have one or two. To keep the search short, ends that sleep go into a second lap,
- * and only ends that poll into a third. Left out: the other direction, trimming, and a peer that dies or lies.
+ * and only ends that poll into a third. Left out: the echo, the other direction, trimming, and a peer that dies or lies.
  */
 #define SIZE 4
 #define TOTAL (may_sleep -> 5 : 10)

@@ -22,6 +22,7 @@ int rings_send(int rings_fd, const void *bytes, size_t length)
 		return -1;
 	_Atomic uint64_t *tail = &rings->directions[0].tail;
 	memcpy(rings->bytes[0] + *tail, bytes, length);
+	rings->directions[0].echo_start = UINT64_MAX;
 	*tail += length;
 	return munmap(rings, sizeof(*rings));
 }

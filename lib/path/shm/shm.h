@@ -11,9 +11,14 @@ constexpr size_t SHM_RING_SIZE = 512 * KIB;
 constexpr size_t SHM_CHUNK = 16 * KIB + RECORD_OVERHEAD;
 constexpr size_t LINE_PAIR = 2 * CACHE_LINE; /* Processors fetch lines in pairs. */
 
+constexpr size_t ECHO_WORDS = 6;
+
 /* Positions in a ring only grow. */
 struct direction {
 	alignas(LINE_PAIR) _Atomic uint64_t tail;
+	/* A copy of the last few bytes published, if they were no more. Then only this line crosses between the cores.
+	 */
+	_Atomic uint64_t echo_start, echo[ECHO_WORDS];
 	_Atomic uint64_t lap_end; /* Where the bytes ended in the lap before the tail's. */
 	alignas(LINE_PAIR) _Atomic uint64_t freed;
 	alignas(LINE_PAIR) _Atomic uint32_t writer_armed; /* What the end that writes here wants a doorbell for. */
@@ -45,6 +50,8 @@ struct shm_channel {
 	const char *inbound_bytes;
 	uint64_t window_end; /* The position of `in_end`. */
 	uint64_t tail, prefetched, freed_told;
+	uint64_t echo[ECHO_WORDS];
+	bool echoed; /* The last input came that way. */
 };
 
 static inline struct shm_channel *shm_of(struct channel *channel)

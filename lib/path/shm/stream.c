@@ -45,11 +45,21 @@ static void answer_doorbell(struct shm_channel *shm)
 		shm->channel.broken = true;
 }
 
+static void write_echo(struct shm_channel *shm, size_t length)
+{
+	store_relaxed(&shm->outbound->echo_start, shm->ring.head);
+	atomic_thread_fence(memory_order_release); /* Pairs with the fence in take_echo. */
+	for (size_t i = 0; i * sizeof(uint64_t) < length; i++)
+		store_relaxed(&shm->outbound->echo[i], wire_read(shm->unsent + i * sizeof(uint64_t)));
+}
+
 static void publish(struct shm_channel *shm)
 {
 	size_t length = (size_t)(shm->channel.out - shm->unsent);
 	if (!length)
 		return;
+	if (length <= sizeof(shm->echo))
+		write_echo(shm, length);
 	shm->unsent = shm->channel.out;
 	store_release(&shm->outbound->tail, shm->ring.head += length); /* Pairs with the load in shm_receive. */
 	shm->doorbell_due = true;
@@ -123,6 +133,21 @@ static const char *inbound_at(const struct shm_channel *shm, uint64_t position)
 	return shm->inbound_bytes + position % SHM_RING_SIZE;
 }
 
+/* False: the echo is of other bytes than those from `read` to the tail, or the writer has begun to replace it. */
+static bool take_echo(struct shm_channel *shm, uint64_t read)
+{
+	for (size_t i = 0; i < ECHO_WORDS; i++)
+		shm->echo[i] = load_relaxed(&shm->inbound->echo[i]);
+	atomic_thread_fence(memory_order_acquire); /* Pairs with the fence in write_echo. */
+	if (load_relaxed(&shm->inbound->echo_start) != read)
+		return false;
+	shm->channel.in = (const char *)shm->echo;
+	shm->channel.in_end = shm->channel.in + (shm->tail - read);
+	shm->window_end = shm->tail;
+	shm->channel.more_input = false;
+	return true;
+}
+
 int shm_receive(struct channel *channel, size_t need)
 {
 	struct shm_channel *shm = shm_of(channel);
@@ -132,12 +157,17 @@ int shm_receive(struct channel *channel, size_t need)
 	if (read == shm->tail) {
 		answer_doorbell(shm);
 		/* Asked for now, the next record crosses between the cores with the tail instead of after it. */
-		__builtin_prefetch(inbound_at(shm, read));
-		__builtin_prefetch(inbound_at(shm, read + CACHE_LINE));
+		if (!shm->echoed) {
+			__builtin_prefetch(inbound_at(shm, read));
+			__builtin_prefetch(inbound_at(shm, read + CACHE_LINE));
+		}
 		shm->tail = load_acquire(&shm->inbound->tail); /* Pairs with the store in publish. */
 		if (likely(read == shm->tail))
 			return channel->broken ? fault(ECONNRESET, "its process has ended, or closed the connection")
 					       : -EAGAIN;
+		size_t length = shm->tail - read;
+		if ((shm->echoed = length <= sizeof(shm->echo)) && length >= need && take_echo(shm, read))
+			return 0;
 	}
 	uint64_t end = shm->tail, next_lap = align_down(read, SHM_RING_SIZE) + SHM_RING_SIZE;
 	if (unlikely(end > next_lap) && (end = load_relaxed(&shm->inbound->lap_end)) == read) {

@@ -13,8 +13,6 @@ constexpr size_t BORROWED_MAX = 256 * KIB;
 constexpr size_t READ_AHEAD_MIN = 512;
 constexpr size_t LONE_MESSAGE_MAX = 8 * KIB;
 constexpr size_t UNWATCHED_AFTER = 1024;
-constexpr size_t QUIET_BYTES_MIN = 768 * KIB;
-constexpr size_t QUIET_TIME = 25 * MICROSECOND;
 
 static void hang_up(struct tcp_channel *tcp)
 {
@@ -152,12 +150,9 @@ int tcp_receive(struct channel *channel, size_t need)
 	return channel_input(channel) >= need ? 0 : -EAGAIN;
 }
 
-/* Each look takes the socket's lock from the kernel's delivery. While much is yet to come, there is no hurry. */
 ssize_t tcp_receive_direct(struct channel *channel, char *bytes, size_t length)
 {
 	struct tcp_channel *tcp = tcp_of(channel);
-	if (tcp->quiet_until && clock_now() < tcp->quiet_until)
-		return -EAGAIN;
 	defer_cancellation();
 	tcp_consume_peeked(tcp);
 	tcp->streaming = true;
@@ -165,7 +160,6 @@ ssize_t tcp_receive_direct(struct channel *channel, char *bytes, size_t length)
 	struct iovec parts[] = {{bytes, MIN(length, CALL_MAX)},
 				{tcp->in_buffer, length > CALL_MAX ? 0 : tcp->read_ahead}};
 	ssize_t got = recvmsg(tcp->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
-	tcp->quiet_until = parts->iov_len > (size_t)MAX(got, 0) + QUIET_BYTES_MIN ? clock_now() + QUIET_TIME : 0;
 	if (got <= 0)
 		return receive_fault(tcp, got);
 	size_t payload = MIN((size_t)got, length);

@@ -22,9 +22,8 @@ struct tcp_channel {
 	int fd;
 	char *out_buffer, *in_buffer; /* One mapping, so that idle pages can be given back. */
 	char *unsent;
-	size_t read_ahead;    /* Small between large payloads, so that they are not copied twice. */
-	size_t peeked;	      /* Bytes at the start of `in_buffer` that the socket still has. */
-	uint64_t quiet_until; /* Or 0. */
+	size_t read_ahead; /* Small between large payloads, so that they are not copied twice. */
+	size_t peeked;	   /* Bytes at the start of `in_buffer` that the socket still has. */
 	bool streaming;
 	bool congested; /* The socket did not take all of the last send. */
 	unsigned armed;
