@@ -8,6 +8,7 @@
 #define UNTOUCHED 0x5a
 #define STEPS_MAX 100000
 
+/* With a piece_count, each row is posted as a piece. */
 static const p2prma_op shapes[] = {
 	{.action = P2PRMA_GET, .count = 8},
 	{.action = P2PRMA_PUT, .count = 8},
@@ -18,10 +19,13 @@ static const p2prma_op shapes[] = {
 	{.action = P2PRMA_LOAD, .type = P2PRMA_U64, .count = 300},
 	{.action = P2PRMA_GET, .count = 1400, .rows = 2, .local_stride = 1500, .signal_add = 1},
 	{.action = P2PRMA_PUT, .count = 5000},
+	{.action = P2PRMA_GET, .count = 8, .rows = 3, .local_stride = 16, .piece_count = 3},
+	{.action = P2PRMA_LOAD, .type = P2PRMA_U64, .count = 175, .rows = 2, .local_stride = 1408, .piece_count = 2},
 };
 
 struct posted {
 	p2prma_op op;
+	p2prma_piece pieces[3];
 	size_t width, extent;
 	bool awaited;
 };
@@ -67,6 +71,15 @@ static void post(struct posted *posted, p2prma_op op, bool with_cookie)
 	op.expected = op.local = memset(malloc(posted->extent), UNTOUCHED, posted->extent);
 	op.previous = op.action == P2PRMA_COMPARE_SWAP ? malloc(op.rows * posted->width) : NULL;
 	posted->op = op;
+	for (size_t i = 0; i < op.piece_count; i++)
+		posted->pieces[i] = (p2prma_piece){.local = (char *)op.local + i * op.local_stride, .count = op.count};
+	if (op.piece_count)
+		op = (p2prma_op){op.action,
+				 op.type,
+				 remote,
+				 .cookie = op.cookie,
+				 .pieces = posted->pieces,
+				 .piece_count = op.piece_count};
 	if (with_cookie || op.count != 8)
 		require(p2prma_submit(queue, &op, 1) == 1);
 	else if (op.action == P2PRMA_PUT)
@@ -130,7 +143,7 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsi
 	enum reply_kind kind = draw(&seed, REPLY_CREDIT + 1);
 	size_t value = values[draw(&seed, array_length(values))],
 	       payload = kind == REPLY_DATA || kind == REPLY_STREAM ? value : 0;
-	uint64_t reply = reply_word(kind, value, FIRST_REQUEST + draw(&seed, 16));
+	uint64_t reply = reply_word(kind, value, FIRST_REQUEST + draw(&seed, 24));
 	size = draw(&seed, 4) ? size : 1;
 	for (unsigned copies = 1 + draw(&seed, 2); copies; copies--) {
 		size = append(data, size, max_size, &reply, sizeof(reply));

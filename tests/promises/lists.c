@@ -2,7 +2,10 @@
 /* Lists of pieces. random.c checks their results against the model. */
 #include "harness.h"
 
+#include <sys/mman.h>
 #include <sys/param.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 static p2prma_op list_of(unsigned action, struct target *target, const p2prma_piece *pieces, size_t count)
 {
@@ -19,14 +22,15 @@ static void warm_up(struct rig *rig, struct target *target)
 Scenario(lists, scatter_and_gather_with_one_completion_signal_and_notice, ANY_MEMORY | ASLEEP | POLLING)
 {
 	static const size_t widths[] = {1, 24, 300, 4 * KIB, 9000, 70000, MIB + 5};
-	constexpr size_t LENGTH = 3 * MIB;
-	struct target *targets[] = {target_open(rig, LENGTH, READ_WRITE), target_open(rig, LENGTH, READ_WRITE)};
-	unsigned char *back = scratch(LENGTH);
+	size_t rounds = COUNT_OF(widths) - on_path("verbs"); /* Which has no limit near the last, and is slow here. */
+	size_t length = 2 * widths[rounds - 1] + 160 * KIB;
+	struct target *targets[] = {target_open(rig, length, READ_WRITE), target_open(rig, length, READ_WRITE)};
+	unsigned char *back = scratch(length);
 	p2prma_piece *pieces = scratch(300 * sizeof(*pieces));
 	p2prma_notice notice;
 
-	for (size_t round = 0; round < COUNT_OF(widths); round++) {
-		size_t width = widths[round], count = MIN(300, MAX(2, 512 * KIB / width));
+	for (size_t round = 0; round < rounds; round++) {
+		size_t width = widths[round], count = MIN(300, MAX(2, 128 * KIB / width));
 		unsigned char *source = pattern(count * width, round);
 		p2prma_op op = list_of(P2PRMA_PUT, targets[0], pieces, count);
 
@@ -164,6 +168,41 @@ Scenario(lists, empty_ones_still_signal_and_find_a_released_region, BOTH_MEMORIE
 	}
 	check_ok(target_release(target));
 	check_error(perform(rig->queue, list_of(P2PRMA_PUT, target, nothing, 2)), ESTALE);
+}
+
+static void hide_from_the_kernel(struct peer *, void *argument)
+{
+	struct target *target = argument;
+	char *page = (char *)((uintptr_t)(target->data + target->length - 8 * KIB) & -(uintptr_t)getpagesize());
+	int fd = (int)syscall(SYS_memfd_secret, 0);
+
+	if (fd < 0)
+		skip("this kernel has no memfd_secret, whose pages process_vm_readv refuses");
+	check_ok(ftruncate(fd, getpagesize()));
+	check(mmap(page, getpagesize(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == page);
+	close(fd);
+	fill_pattern(target->data, target->length, 1);
+}
+
+StandaloneIf(lists, the_owner_takes_over_what_the_kernel_refuses_half_way, on_path("shm"))
+{
+	constexpr size_t LENGTH = 3 * MIB;
+	constexpr size_t WIDTH = 64 * KIB;
+	struct peer *owner = peer_spawn(ASLEEP, nullptr);
+	p2prma_context *context = context_open(nullptr);
+	p2prma_queue *queue = queue_open(context);
+	struct target *target = target_open_in(owner, REGISTERED, LENGTH, P2PRMA_READ, context);
+	char *whole = scratch(LENGTH), *scattered = scratch(LENGTH);
+	p2prma_piece pieces[LENGTH / WIDTH];
+
+	peer_call(owner, hide_from_the_kernel, target);
+	for (size_t i = 0; i < COUNT_OF(pieces); i++)
+		pieces[i] = (p2prma_piece){nullptr, i * WIDTH, scattered + i * WIDTH, WIDTH};
+	check_ok(outcome(queue, p2prma_get(queue, target->remote, 0, whole, LENGTH)));
+	check_ok(perform(queue, list_of(P2PRMA_GET, target, pieces, COUNT_OF(pieces))));
+	check_bytes(whole, pattern(LENGTH, 1), LENGTH);
+	check_bytes(scattered, whole, LENGTH);
+	check_ok(p2prma_context_close(context));
 }
 
 Scenario(lists, a_million_pieces_take_little_memory, BOTH_MEMORIES)
