@@ -72,7 +72,7 @@ static always_inline_ bool continue_burst(struct link *link, const struct operat
 		emit_small_write(link, operation);
 		return true;
 	}
-	if (unlikely(operation->remote->flags & link->rerouted_flags) && (tile->width || !operation->notice_length))
+	if (unlikely(operation->remote->flags & link->rerouted_flags) && !rides_with_notice(link, operation))
 		return false;
 	if (leaf)
 		return likely(link->key == target->key) && likely(link->slot == target->slot) &&

@@ -11,6 +11,7 @@ constexpr size_t KERNEL_ROW_MIN = 8 * KIB;   /* Likewise, given what the kernel 
 constexpr size_t WAKE_OWNER_MIN = 2 * MIB;   /* From here an idle owner is worth waking after all. */
 constexpr unsigned KERNEL_COPIES_MAX = 8;    /* After so many small ones in a burst, waking it for the rest pays. */
 constexpr size_t VERBS_ROW_MIN = 256;	     /* A narrower row costs more as a work request than packed. */
+constexpr size_t RIDING_MAX = 8 * KIB;
 
 static always_inline_ bool involves_gpu(const struct operation *operation)
 {
@@ -47,10 +48,19 @@ static always_inline_ bool kernel_moves(const struct link *link, const struct op
 	return remote_attach(remote) && !(bytes >= WAKE_OWNER_MIN && event_count_has_waiters(&remote->slot->event));
 }
 
+/* A small copy mostly waits for memory. So in a run of them two cores outrun one, and a notice needs the owner's. */
+static always_inline_ bool rides_with_notice(const struct link *link, const struct operation *operation)
+{
+	return operation->notice_length &&
+	       (!operation->extent ||
+		(operation->extent <= RIDING_MAX && link->hazard && link->acknowledged != link->requests &&
+		 !involves_gpu(operation) && load_relaxed(&link->peer->header->polling)));
+}
+
 static always_inline_ enum route route_choose(const struct link *link, const struct operation *operation)
 {
 	p2prma_remote *remote = operation->remote;
-	if (link->hazard && (remote->flags & HANDLE_SHARED) && (operation->extent || !operation->notice_length) &&
+	if (link->hazard && (remote->flags & HANDLE_SHARED) && !rides_with_notice(link, operation) &&
 	    remote_attach(remote) && is_mapped(operation, remote->mapped_length))
 		return ROUTE_MAPPED;
 	if (involves_gpu(operation))
