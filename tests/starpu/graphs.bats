@@ -57,3 +57,16 @@ all_are_correct() {
 	expect 2 "from 1 to 16777216, and then no more, at '0'" graphs chain:1x1x0
 	expect 2 "'ucx' is not a layer" graphs -l ucx chain:1x1x1
 }
+
+# It needs the machine's own network, so Meson runs it apart.
+# bats test_tags=verbs
+@test "four ranks give the right results over verbs" {
+	export P2PRMA_PATHS=verbs
+	"$BUILD/tools/p2prma" info || skip "no RDMA device"
+	export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo
+	# The usual encoding of host names refuses the virtual machine's.
+	export OMPI_MCA_regx=naive
+	bind_ranks
+	graphs=(cholesky:32x4 stencil:600x2x3 chain:1x2x9)
+	all_are_correct 4 "rank 3 over verbs" -l p2prma
+}

@@ -1,12 +1,23 @@
+graphs_tests = files('graphs.bats')
 test(
   'starpu-graphs',
   isolated,
-  args: files('graphs.bats'),
+  args: ['--filter-tags', '!verbs', graphs_tests],
   env: tree_env,
   suite: ['examples', 'no_sanitizer'],
   is_parallel: false,
   kwargs: bats_test,
 )
+if bats.found()
+  test(
+    'starpu-graphs-verbs',
+    bats,
+    args: ['--tap', '--filter-tags', 'verbs', graphs_tests],
+    env: tree_env,
+    suite: 'verbs',
+    kwargs: bats_test,
+  )
+endif
 
 # Without StarPU, the tests above say that they are skipped.
 program = executable(
@@ -15,5 +26,6 @@ program = executable(
   dependencies: [harness_dep, get_variable('transfer_layer_dep', disabler())],
 )
 if not is_disabler(program)
-  harness_programs += {'name': 'starpu-transfers', 'program': program, 'paths': every_path}
+  # It runs on verbs too, but StarPU's spinning workers make that slow under emulation.
+  harness_programs += {'name': 'starpu-transfers', 'program': program, 'paths': ['shm', 'tcp']}
 endif

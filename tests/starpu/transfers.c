@@ -1,8 +1,5 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/*
- * The StarPU example's transfer layer, between processes. Each test runs with the layer's thread, and without. Spinning
- * workers are slow under emulation, so verbs gets only two of them, with the thread.
- */
+/* The StarPU example's transfer layer, between processes. Each test runs with the layer's thread, and without. */
 #include "harness.h"
 #include "transfer.h"
 
@@ -122,7 +119,7 @@ static void run_ranks(int count, void (*body)(void))
 	job = mmap(nullptr, sizeof(*job), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	check(job != MAP_FAILED);
 	rank_count = count;
-	for (int workers = 1; workers <= (on_path("verbs") ? 1 : 2); workers++) {
+	for (int workers = 1; workers <= 2; workers++) {
 		init_barrier(&job->everybody, count);
 		init_barrier(&job->first_two, 2);
 		for (my_rank = 0; my_rank < count; my_rank++)
@@ -339,7 +336,7 @@ static void share_one_tag(void)
 	}
 }
 
-StandaloneIf(starpu, transfers_with_one_tag_match_in_order, !on_path("verbs"))
+Standalone(starpu, transfers_with_one_tag_match_in_order)
 {
 	run_ranks(2, share_one_tag);
 }
@@ -385,7 +382,7 @@ static void flood(void)
 	meet();
 }
 
-StandaloneIf(starpu, a_slow_receiver_holds_back_its_sender, !on_path("verbs"))
+Standalone(starpu, a_slow_receiver_holds_back_its_sender)
 {
 	run_ranks(2, flood);
 }
@@ -443,7 +440,7 @@ static void close_early(void)
 	}
 }
 
-StandaloneIf(starpu, what_a_rank_sent_outlasts_it, !on_path("verbs"))
+Standalone(starpu, what_a_rank_sent_outlasts_it)
 {
 	run_ranks(2, close_early);
 }
@@ -472,7 +469,7 @@ static void give_up(void)
 	}
 }
 
-StandaloneIf(starpu, a_rank_that_hangs_can_be_abandoned, !on_path("verbs"))
+Standalone(starpu, a_rank_that_hangs_can_be_abandoned)
 {
 	run_ranks(2, give_up);
 }
@@ -505,7 +502,7 @@ static void run_mismatch(enum order order, size_t sent, size_t received)
 	run_ranks(2, mismatch);
 }
 
-StandaloneIf(starpu, unequal_sizes_fail_and_move_nothing, !on_path("verbs"))
+Standalone(starpu, unequal_sizes_fail_and_move_nothing)
 {
 	run_mismatch(SEND_FIRST, 100, 99);
 	run_mismatch(SEND_FIRST, LARGE + 1, LARGE);

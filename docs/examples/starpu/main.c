@@ -50,7 +50,7 @@ static void parse_trial(const char *text, struct trial *trial)
 		errx(2, "'%s' is not a graph\n%s", text, usage);
 	trial->name = text;
 	text += length + 1;
-	for (int i = 0; i < trial->graph->dimensions; i++)
+	for (int i = 0; i < MIN(trial->graph->dimensions, DIMENSIONS_MAX); i++)
 		text = parse_count(text, i + 1 < trial->graph->dimensions ? 'x' : 0, EXTENT_MAX, &trial->shape[i]);
 }
 

@@ -86,6 +86,21 @@ static uint64_t *make_factor(size_t count, int step_count)
 	return factor;
 }
 
+/* All the cells after that many steps, strip after strip. */
+static uint64_t *solve(int step_count)
+{
+	size_t columns = width, rows = (size_t)strip_count * height;
+	uint64_t *f = make_factor(columns, step_count), *g = make_factor(rows, step_count);
+	uint64_t *cells = allocate(rows, columns * sizeof(*cells));
+
+	for (size_t y = 0; y < rows; y++)
+		for (size_t x = 0; x < columns; x++)
+			cells[y * columns + x] = f[x] * g[y];
+	free(f);
+	free(g);
+	return cells;
+}
+
 static void open_torus(const int *shape)
 {
 	width = shape[0];
@@ -103,34 +118,29 @@ static void open_torus(const int *shape)
 		}
 	}
 
-	uint64_t *f = make_factor(width, 0), *g = make_factor((size_t)strip_count * height, 0);
-	for (size_t i = my_rank; i < (size_t)strip_count; i += rank_count) {
+	size_t strip_size = (size_t)width * height;
+	uint64_t *cells = solve(0);
+	for (int i = my_rank; i < strip_count; i += rank_count) {
 		struct strip *strip = &generations[0][i];
-		uint64_t *cell = strip->cells->memory;
 
-		for (int y = 0; y < height; y++)
-			for (int x = 0; x < width; x++)
-				*cell++ = f[x] * g[i * height + y];
+		memcpy(strip->cells->memory, cells + i * strip_size, strip_size * sizeof(*cells));
 		copy_edges(strip->cells->memory, strip->top->memory, strip->bottom->memory);
 	}
-	free(f);
-	free(g);
+	free(cells);
 }
 
 static bool is_correct(void)
 {
-	uint64_t *f = make_factor(width, steps), *g = make_factor((size_t)strip_count * height, steps);
+	size_t strip_size = (size_t)width * height;
+	uint64_t *expected = solve(steps);
 	bool is_right = true;
 
-	for (size_t i = 0; i < (size_t)strip_count; i++) {
-		const uint64_t *cell = datum_collect(generations[steps % 2][i].cells);
+	for (int i = 0; i < strip_count; i++) {
+		const uint64_t *cells = datum_collect(generations[steps % 2][i].cells);
 
-		for (int y = 0; y < height && cell; y++)
-			for (int x = 0; x < width; x++)
-				is_right &= *cell++ == f[x] * g[i * height + y];
+		is_right &= !cells || memcmp(cells, expected + i * strip_size, strip_size * sizeof(*cells)) == 0;
 	}
-	free(f);
-	free(g);
+	free(expected);
 	return is_right;
 }
 

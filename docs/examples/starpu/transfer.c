@@ -54,13 +54,13 @@ constexpr size_t BODY_MAX = P2PRMA_NOTICE_MAX - sizeof(struct message);
 
 /* A message that waits: in a backlog for room, or in a bucket for its transfer. */
 struct envelope {
-	TAILQ_ENTRY(envelope) link;
+	STAILQ_ENTRY(envelope) link;
 	struct peer *peer;
 	p2prma_op op;
 	size_t body_length;
 	struct message message;
 };
-TAILQ_HEAD(envelopes, envelope);
+STAILQ_HEAD(envelopes, envelope);
 
 struct peer {
 	uint64_t id;
@@ -229,13 +229,13 @@ static struct envelope *post(struct peer *peer, enum kind kind, uint64_t tag, si
 		.notice = &envelope->message,
 		.notice_length = sizeof(struct message) + body_length,
 	};
-	TAILQ_INSERT_TAIL(&peer->backlog, envelope, link);
+	STAILQ_INSERT_TAIL(&peer->backlog, envelope, link);
 	return envelope;
 }
 
 static void discard(struct envelopes *list, struct envelope *envelope)
 {
-	TAILQ_REMOVE(list, envelope, link);
+	STAILQ_REMOVE(list, envelope, envelope, link);
 	free(envelope);
 }
 
@@ -248,7 +248,7 @@ static void say_goodbye(struct peer *peer)
 
 static void clear_backlog(struct peer *peer)
 {
-	for (struct envelope *envelope; (envelope = TAILQ_FIRST(&peer->backlog));) {
+	for (struct envelope *envelope; (envelope = STAILQ_FIRST(&peer->backlog));) {
 		if (envelope->op.cookie)
 			finish(envelope->op.cookie, peer->failure);
 		if (envelope->message.kind == GOODBYE)
@@ -278,12 +278,12 @@ static void fail_peer(struct peer *peer, int status)
 /* Each peer has its own backlog, so that a full inbox holds up no other peer. */
 static void submit_backlog(struct peer *peer)
 {
-	while (!TAILQ_EMPTY(&peer->backlog)) {
+	while (!STAILQ_EMPTY(&peer->backlog)) {
 		p2prma_op ops[BATCH];
-		struct envelope *envelope = TAILQ_FIRST(&peer->backlog);
+		struct envelope *envelope = STAILQ_FIRST(&peer->backlog);
 		int count = 0;
 
-		for (; envelope && count < BATCH; envelope = TAILQ_NEXT(envelope, link))
+		for (; envelope && count < BATCH; envelope = STAILQ_NEXT(envelope, link))
 			ops[count++] = envelope->op;
 		int accepted = p2prma_submit(queue, ops, count);
 		if (accepted == -EAGAIN)
@@ -293,7 +293,7 @@ static void submit_backlog(struct peer *peer)
 		else if (accepted < 0)
 			fail_peer(peer, accepted);
 		for (int i = 0; i < accepted; i++)
-			discard(&peer->backlog, TAILQ_FIRST(&peer->backlog));
+			discard(&peer->backlog, STAILQ_FIRST(&peer->backlog));
 	}
 }
 
@@ -414,7 +414,7 @@ static void start(struct transfer *transfer)
 	struct envelope *early;
 
 	locate(transfer);
-	TAILQ_FOREACH(early, &bucket->early, link)
+	STAILQ_FOREACH(early, &bucket->early, link)
 		if (early->peer == peer && early->message.tag == transfer->tag) {
 			match(transfer, early->message.kind, early->message.body, early->body_length);
 			discard(&bucket->early, early);
@@ -446,7 +446,7 @@ static void match_or_keep(struct peer *peer, struct message message, const unsig
 
 		early->message = message;
 		memcpy(early->message.body, body, body_length);
-		TAILQ_INSERT_TAIL(&bucket->early, early, link);
+		STAILQ_INSERT_TAIL(&bucket->early, early, link);
 	} else if (message.kind != DESTINATION) { /* That one has crossed the waiting send's own offer. */
 		TAILQ_REMOVE(&bucket->waiting, transfer, link);
 		match(transfer, message.kind, body, body_length);
@@ -667,7 +667,7 @@ static int greet(struct peer *peer, const p2prma_handle *handle)
 		return status;
 	peer->id = p2prma_remote_owner(peer->mailbox);
 	peer->credits = WINDOW;
-	TAILQ_INIT(&peer->backlog);
+	STAILQ_INIT(&peer->backlog);
 	if (peer->id == p2prma_context_id(context))
 		return 0;
 	status = p2prma_remote_connect(queue, peer->mailbox, START_TIMEOUT_MS, &peer->path);
@@ -702,8 +702,8 @@ static void release_all(void)
 {
 	starpu_malloc_set_hooks(nullptr, nullptr);
 	for (struct bucket *bucket = buckets; bucket < buckets + BUCKETS; bucket++)
-		while (!TAILQ_EMPTY(&bucket->early))
-			discard(&bucket->early, TAILQ_FIRST(&bucket->early));
+		while (!STAILQ_EMPTY(&bucket->early))
+			discard(&bucket->early, STAILQ_FIRST(&bucket->early));
 	p2prma_context_close(context);
 	context = nullptr;
 	free(peers_by_id);
@@ -739,7 +739,7 @@ int transfer_open(int ranks, transfer_allgather *allgather, struct starpu_conf *
 		peers_by_id[rank] = &peers[rank];
 	for (struct bucket *bucket = buckets; bucket < buckets + BUCKETS; bucket++) {
 		TAILQ_INIT(&bucket->waiting);
-		TAILQ_INIT(&bucket->early);
+		STAILQ_INIT(&bucket->early);
 	}
 	TAILQ_INIT(&shared.ready);
 	shared.first_failure = 0;
@@ -761,7 +761,7 @@ static void part_from_peers(void)
 		submit_backlog(&peers[rank]);
 	}
 	for (int rank = 0; rank < peer_count; rank++)
-		while (!peers[rank].failure || !TAILQ_EMPTY(&peers[rank].backlog))
+		while (!peers[rank].failure || !STAILQ_EMPTY(&peers[rank].backlog))
 			advance(-1);
 }
 
