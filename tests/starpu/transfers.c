@@ -27,6 +27,17 @@ static struct job {
 static int my_rank, other_rank, rank_count;
 static bool is_open;
 
+/* StarPU 1.3 leaks a few bytes for each handle that something had to queue for. */
+const char *__lsan_default_suppressions(void)
+{
+	return "leak:libstarpu";
+}
+
+const char *__lsan_default_options(void)
+{
+	return "print_suppressions=0";
+}
+
 static void allgather(const p2prma_handle *mine, p2prma_handle *all)
 {
 	job->handles[my_rank] = *mine;
