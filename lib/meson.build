@@ -12,6 +12,7 @@ cuda_dep = declare_dependency(
   dependencies: cc.has_function('dlopen') ? [] : cc.find_library('dl'),
 )
 
+verbs_sources = 'buffer cell choose connect device group move open pin question queue_pair resume stream window work'
 folders = {
   'base': 'address copy counters descriptor error handle interfaces options tile wire',
   'gpu': cuda_found ? 'cuda gpu' : 'absent gpu',
@@ -21,7 +22,7 @@ folders = {
   'path': 'listener network path',
   'path/shm': 'connect stream trial',
   'path/tcp': 'connect stream',
-  'path/verbs': verbs_found ? 'connect device pin stream work' : 'absent',
+  'path/verbs': verbs_found ? verbs_sources : 'absent',
   'progress': 'event loop service wait',
 }
 sources = files('context.c')

@@ -1,8 +1,11 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 #include "base/interfaces.h"
 
+#include "base/descriptor.h"
+
 #include <ifaddrs.h>
 #include <linux/if.h>
+#include <linux/rtnetlink.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -87,6 +90,37 @@ struct local_address *addresses_find(const struct local_addresses *addresses, co
 	return nullptr;
 }
 
+static void add_attribute(struct nlmsghdr *message, unsigned short type, const void *bytes, size_t length)
+{
+	struct rtattr *attribute = (struct rtattr *)((char *)message + message->nlmsg_len);
+	*attribute = (struct rtattr){(unsigned short)RTA_LENGTH(length), type};
+	memcpy(RTA_DATA(attribute), bytes, length);
+	message->nlmsg_len += attribute->rta_len;
+}
+
+/* Without RTM_F_FIB_MATCH, IPv4 takes any address to be on the link of an interface that is named. */
+bool has_route(const struct local_address *from, const struct address *to)
+{
+	size_t size = address_is_v4(to) ? sizeof(struct in_addr) : sizeof(*to), start = sizeof(*to) - size;
+	struct {
+		struct nlmsghdr header;
+		struct rtmsg route;
+		char attributes[256];
+	} message = {
+		.header = {NLMSG_LENGTH(sizeof(struct rtmsg)), RTM_GETROUTE, NLM_F_REQUEST},
+		.route = {start ? AF_INET : AF_INET6, (uint8_t)(8 * size), (uint8_t)(8 * size),
+			  .rtm_flags = RTM_F_FIB_MATCH},
+	};
+	add_attribute(&message.header, RTA_DST, to->bytes + start, size);
+	add_attribute(&message.header, RTA_SRC, from->subnet.address.bytes + start, size);
+	add_attribute(&message.header, RTA_OIF, &(unsigned){if_nametoindex(from->interface)}, sizeof(unsigned));
+	int fd = descriptor_own(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE));
+	bool answered = fd >= 0 && send(fd, &message, message.header.nlmsg_len, 0) > 0 &&
+			recv(fd, &message, sizeof(message), MSG_DONTWAIT) > 0;
+	descriptor_close(fd);
+	return !answered || message.header.nlmsg_type != NLMSG_ERROR;
+}
+
 /* Bridges for containers and guests have the same address on every host. */
 static bool is_host_only(const char *interface)
 {
@@ -100,23 +134,23 @@ static bool is_host_only(const char *interface)
 /* Higher is better, and 0 is no use. What is not yet among the picked adds a way in, and IPv4 takes less room. */
 static int rank(const struct local_address *local, const struct local_address **picked, size_t count)
 {
-	bool new_subnet = true, new_interface = true, first_rdma = local->rdma;
+	bool new_subnet = true, new_interface = true, new_device = local->rdma;
 	for (size_t i = 0; i < count; i++) {
 		if (picked[i] == local)
 			return 0;
 		bool same_interface = !strcmp(picked[i]->interface, local->interface);
 		new_subnet &= !same_interface || !subnet_has(&picked[i]->subnet, &local->subnet.address);
 		new_interface &= !same_interface;
-		first_rdma &= !picked[i]->rdma;
+		new_device &= picked[i]->rdma != local->rdma;
 	}
-	bool criteria[] = {first_rdma,	  !is_host_only(local->interface),
+	bool criteria[] = {new_device,	  !is_host_only(local->interface),
 			   new_subnet,	  address_is_v4(&local->subnet.address),
 			   new_interface, !local->doubtful,
 			   local->rdma,	  local->routed};
 	int score = 1;
 	for (size_t i = 0; i < array_length(criteria); i++)
 		score = 2 * score + criteria[i];
-	return score;
+	return score << 8 | local->rdma;
 }
 
 struct address_set addresses_pick(const struct local_addresses *addresses, const struct options *options)
@@ -144,7 +178,7 @@ struct address_set addresses_pick(const struct local_addresses *addresses, const
 		if (!best)
 			break;
 		int index = address_set_add(&set, &picked[count]->subnet.address);
-		set.rdma |= picked[count]->rdma << index;
+		set.rdma |= !!picked[count]->rdma << index;
 	}
 	return set;
 }

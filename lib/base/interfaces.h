@@ -10,7 +10,7 @@ struct local_address {
 	bool allowed;  /* By the interface option; without it, all but loopback are. */
 	bool doubtful; /* Unplugged, or in 169.254.0.0/16. */
 	bool routed;   /* Its interface has the default route, so other hosts are likely to reach it. */
-	bool rdma;     /* It belongs to the context's RDMA device. */
+	uint8_t rdma;  /* 0 unless it belongs to an RDMA device. Each has its own number, and higher is preferred. */
 };
 
 struct local_addresses {
@@ -24,6 +24,9 @@ struct local_addresses {
 /* Lists each address of the interfaces that are up, once. */
 [[nodiscard]] int addresses_list(const struct options *options, struct local_addresses *addresses);
 struct local_address *addresses_find(const struct local_addresses *addresses, const struct address *address);
+
+/* Whether the kernel has a route from this address, through its interface. True if it won't say. */
+bool has_route(const struct local_address *from, const struct address *to);
 
 /* The addresses for handles. There may be none. */
 struct address_set addresses_pick(const struct local_addresses *addresses, const struct options *options);

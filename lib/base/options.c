@@ -89,6 +89,16 @@ static int parse_interface(const char *item, struct options *options)
 	return 0;
 }
 
+static int parse_device(const char *name, struct options *options)
+{
+	if (options->device_count == array_length(options->devices))
+		return fault(EINVAL, "the list is longer than %u", options->device_count);
+	char *device = options->devices[options->device_count++];
+	if (!*name || snprintf(device, sizeof(*options->devices), "%s", name) >= (int)sizeof(*options->devices))
+		return fault(EINVAL, "\"%.200s\" is not the name of an RDMA device, like mlx5_0", name);
+	return 0;
+}
+
 static int parse_ports(const char *value, struct options *options)
 {
 	int status = parse_range(value, UINT16_MAX, &options->ports);
@@ -157,6 +167,8 @@ static int parse_departures(const char *value, struct options *options)
 static const struct setting settings[] = {
 	{"paths", "P2PRMA_PATHS", parse_path, .is_list = true, FIELD(paths)},
 	{"interface", "P2PRMA_INTERFACE", parse_interface, .is_list = true, FIELD(interface_count)},
+	{"device", "P2PRMA_DEVICE", parse_device, .is_list = true, FIELD(device_count)},
+	{"tos", "P2PRMA_TOS", FIELD(tos), 0, UINT8_MAX},
 	{"port", "P2PRMA_PORT", parse_ports, FIELD(ports)},
 	{"advertise", "P2PRMA_ADVERTISE", parse_advertised, .is_list = true, FIELD(advertised)},
 	{"service_cpus", "P2PRMA_SERVICE_CPUS", parse_cpus, .is_list = true, FIELD(service_cpus)},
@@ -191,7 +203,7 @@ static int apply_word(const char *name, char *value, struct options *options)
 			return fault(EINVAL, "option %s: %s", setting->name, last_cause());
 		return 0;
 	}
-	char names[200];
+	char names[256];
 	struct text known = {names, sizeof(names), 0};
 	for (size_t i = 0; i < array_length(settings); i++)
 		text_add(&known, "%s%s", i ? ", " : "", settings[i].name);
@@ -233,6 +245,7 @@ int options_read(const char *words, struct options *options)
 {
 	*options = (struct options){
 		.paths = (1U << PATH_COUNT) - 1,
+		.tos = NO_TOS,
 		.timeout = 30,
 		.log = LOG_WARN,
 		.verbs_depth = 512,

@@ -21,11 +21,16 @@ struct range {
 	unsigned first, last;
 };
 
+constexpr unsigned NO_TOS = 256; /* The host's default class. */
+
 struct options {
 	unsigned paths;	   /* A bit for each path_id. */
 	bool paths_chosen; /* By the user, who should then hear of one that is unavailable. */
 	struct interface_choice interfaces[16];
 	unsigned interface_count;
+	char devices[16][64];
+	unsigned device_count;
+	unsigned tos;
 	struct range ports; /* 0 for any. */
 	struct address_set advertised;
 	unsigned advertised_port; /* Or 0. */

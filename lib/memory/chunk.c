@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 #include "memory/chunk.h"
 
-#include "base/error.h"
+#include "path/path.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -68,8 +68,25 @@ int chunk_open(struct chunks *chunks, size_t size, struct chunk **opened)
 	return fault(ENOMEM, "out of memory");
 }
 
+struct pin *chunk_pin(struct chunks *chunks, struct chunk *chunk, struct path *pinning)
+{
+	chunks->pinning = pinning;
+	if (!chunk->pin)
+		chunk->pin =
+			pinning->ops->pin_open(pinning, chunk->segment.address, chunk->segment.size, nullptr, false);
+	return chunk->pin;
+}
+
+void chunk_unpin(struct chunks *chunks, struct chunk *chunk)
+{
+	if (chunk->pin)
+		chunks->pinning->ops->pin_close(chunks->pinning, chunk->pin);
+	chunk->pin = nullptr;
+}
+
 void chunk_close(struct chunks *chunks, struct chunk *chunk, bool keep)
 {
+	chunk_unpin(chunks, chunk);
 	enter(chunks, &chunk->segment, nullptr);
 	LIST_REMOVE(chunk, in_chunks);
 	chunks->bytes -= chunk->segment.size;
@@ -82,6 +99,7 @@ void chunk_close(struct chunks *chunks, struct chunk *chunk, bool keep)
 
 void chunk_discard(struct chunks *chunks, struct chunk *chunk, size_t start, size_t end)
 {
+	chunk_unpin(chunks, chunk);
 	store_discard(chunks->store->fd, chunk->segment.offset + start, end - start);
 }
 

@@ -10,7 +10,8 @@ constexpr size_t DIRECTORY_WIDTH = 1 << 14; /* Two levels of it cover the 48 bit
 
 struct chunk {
 	struct segment segment;
-	size_t regions; /* That lie in it. */
+	size_t regions;	 /* That lie in it. */
+	struct pin *pin; /* For those, or null. */
 	LIST_ENTRY(chunk) in_chunks;
 
 	/* The heap's. */
@@ -31,6 +32,7 @@ struct chunk_entry {
 /* Its user serialises the calls, but for chunk_at. */
 struct chunks {
 	struct store *store;
+	struct path *pinning;
 	LIST_HEAD(, chunk) all;
 	size_t bytes;
 	struct chunk_entry *_Atomic *directory; /* DIRECTORY_WIDTH of them, which start as null. */
@@ -42,6 +44,9 @@ struct chunks {
 void chunk_close(struct chunks *chunks, struct chunk *chunk, bool keep);
 /* Zeroes some bytes of it, and gives the whole pages among them back to the system. */
 void chunk_discard(struct chunks *chunks, struct chunk *chunk, size_t start, size_t end);
+/* Null if out of memory. It lasts until the chunk loses a page, which a NIC would not notice, or is unpinned. */
+struct pin *chunk_pin(struct chunks *chunks, struct chunk *chunk, struct path *pinning);
+void chunk_unpin(struct chunks *chunks, struct chunk *chunk);
 /* After the last chunk. */
 void chunks_close(struct chunks *chunks);
 

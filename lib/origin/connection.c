@@ -66,6 +66,7 @@ void link_disconnect(struct link *link, int status)
 			await_user(link, MAPPING);
 		peer_leave_store(link->peer);
 	}
+	dial_end_retry(&link->dial);
 	struct channel *channel = link->channel ?: link->dial.channel;
 	forget_connection(link);
 	if (channel) {
@@ -135,6 +136,22 @@ static bool go_on_dialing(struct link *link)
 	return true;
 }
 
+/* After a fall to tcp. Two connections have no order between them, so the old one must have nothing under way. */
+static bool return_to_verbs(struct link *link)
+{
+	if (!link_is_idle(link) || link->failures != link->failures_reported || link->dial_awaited ||
+	    load_relaxed(&link->writer))
+		return false;
+	struct dial dial = *link->dial.retry;
+	if (dial.contact.wants_departures && !send_presence(link, false))
+		return false;
+	link->dial.retry->channel = nullptr;
+	link_disconnect(link, 0);
+	link->dial = dial;
+	link->dialing = true;
+	return go_on_dialing(link);
+}
+
 bool link_step(struct link *link)
 {
 	bool worked = unlikely(link->dialing) && go_on_dialing(link);
@@ -155,6 +172,8 @@ bool link_step(struct link *link)
 		cause_set("%s was lost, and with it the outcome of what was under way: %s",
 			  link->path == PATH_SHM ? "the process" : "the connection", last_cause());
 		link_disconnect(link, status);
+	} else if (unlikely(link->dial.retry_connected)) {
+		worked |= return_to_verbs(link);
 	}
 	if (worked || status)
 		source_note_work(link->source);
@@ -299,8 +318,9 @@ static void maintain(void *object, uint64_t now)
 		return;
 	if (link->channel)
 		link->channel->ops->maintain(link->channel, now, !link_is_idle(link));
-	else if (link->dialing)
-		loop_heat(link_loop(link), link->source, true); /* Its attempts have deadlines. */
+	/* Its attempts have deadlines. */
+	if (link->dialing || (link->channel && dial_retry(&link->dial, link->peer, link->source, &link->counters)))
+		loop_heat(link_loop(link), link->source, true);
 	if (link->appended == link->retired && !load_relaxed(&link->source->hot)) {
 		free(link->pending);
 		link->pending = nullptr;

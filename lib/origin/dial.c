@@ -4,10 +4,14 @@
 #include "base/descriptor.h"
 #include "path/network.h"
 
+#include <stdlib.h>
+
 /* For a host to answer, while other addresses are waiting their turn. */
 static constexpr uint64_t FIRST_PATIENCE = SECOND;
 /* An owner hangs up on a wrong secret, but also on a caller that was stopped or crowded out before its hello. */
 static constexpr unsigned REDIALS = 3;
+
+static constexpr uint64_t RETRY_PAUSE_MAX = 256 * SECOND;
 
 static uint64_t ways_of(enum path_id path)
 {
@@ -35,17 +39,31 @@ void dial_start(struct dial *dial, const struct peer *peer, uint32_t queue, uint
 		.deadline = deadline_after(host->options.timeout * SECOND),
 	};
 	hello_prove(&dial->hello, &dial->contact.identity);
-	uint64_t on_link = 0;
 	struct address address;
-	struct subnet subnet;
-	for (unsigned i = 0; address_set_get(&dial->contact.addresses, i, &address); i++)
-		if (network_nearest(host, &address, false, &subnet) && subnet_has(&subnet, &address))
-			on_link |= !address_equals(&subnet.address, &address) << i; /* Every host may have that. */
+	struct local_address local;
 	for (enum path_id path = 0; path < PATH_COUNT; path++) {
-		if (host->paths[path] && dial->contact.paths >> path & 1)
-			dial->untried |= ways_of(path);
-		dial->near |= on_link << path * ADDRESS_SET_MAX;
+		if (!host->paths[path] || !(dial->contact.paths >> path & 1))
+			continue;
+		dial->untried |= ways_of(path);
+		for (unsigned i = 0; path != PATH_SHM && address_set_get(&dial->contact.addresses, i, &address); i++) {
+			if (!network_nearest(host, &address, path == PATH_VERBS, &local) ||
+			    !subnet_has(&local.subnet, &address))
+				continue;
+			bool is_own = address_equals(&local.subnet.address, &address); /* Every host may have that. */
+			dial->nearness[path * ADDRESS_SET_MAX + i] =
+				(uint8_t)(!is_own << 7 | (path == PATH_VERBS ? local.rdma : 0));
+		}
 	}
+}
+
+/* The nearest of the best path's. */
+static unsigned next_way(const struct dial *dial)
+{
+	unsigned best = (unsigned)__builtin_ctzg(dial->untried);
+	for (unsigned way = best + 1; way % ADDRESS_SET_MAX; way++)
+		if (dial->untried >> way & 1 && dial->nearness[way] > dial->nearness[best])
+			best = way;
+	return best;
 }
 
 static void hang_up(struct dial *dial)
@@ -111,8 +129,7 @@ static int call(struct dial *dial, struct host *host, struct source *source, str
 static int attempt(struct dial *dial, struct host *host, struct source *source, struct counters *counters)
 {
 	if (!dial->channel) {
-		enum path_id id = (unsigned)__builtin_ctzg(dial->untried) / ADDRESS_SET_MAX;
-		dial->way = (unsigned)__builtin_ctzg((dial->untried & dial->near & ways_of(id)) ?: dial->untried);
+		dial->way = next_way(dial);
 		dial->untried &= ~((uint64_t)1 << dial->way);
 		dial->attempt_deadline = deadline_after(dial->patience);
 		dial->attempts++;
@@ -132,12 +149,23 @@ static bool keeps_waiting(struct dial *dial, bool timed_out)
 	return !overdue || dial->channel->reached || !(dial->untried || dial->slow);
 }
 
+/* Each of its ways gets one try. */
+static void keep_to_verbs(struct dial *dial)
+{
+	dial->verbs_only = true;
+	dial->untried &= ways_of(PATH_VERBS);
+	dial->deadline = deadline_after(0);
+}
+
 int dial_step(struct dial *dial, struct peer *peer, struct source *source, struct counters *counters)
 {
 	struct contact newest = newest_contact(peer);
 	if (address_set_is_newer(&newest.addresses, &dial->contact.addresses)) {
+		bool verbs_only = dial->verbs_only;
 		hang_up(dial);
 		dial_start(dial, peer, dial->hello.queue, dial->hello.generation);
+		if (verbs_only)
+			keep_to_verbs(dial);
 	}
 	for (bool timed_out = deadline_passed(&dial->deadline, dial->channel && dial->channel->reached);;) {
 		if (!dial->channel && !dial->untried) {
@@ -149,7 +177,7 @@ int dial_step(struct dial *dial, struct peer *peer, struct source *source, struc
 			dial->slow = 0;
 			dial->patience *= 2;
 		}
-		int status = above_stdio(attempt(dial, peer->origin->host, source, counters)); /* For rdma-core. */
+		int status = above_stdio(attempt(dial, peer->origin->host, source, counters));
 		if (!status) {
 			report_choice(dial, peer);
 			return 0;
@@ -158,10 +186,6 @@ int dial_step(struct dial *dial, struct peer *peer, struct source *source, struc
 			if (keeps_waiting(dial, timed_out))
 				return -EAGAIN;
 			give_up_way(dial, peer, fault(ETIMEDOUT, "no answer in time"));
-		} else if (status == -EBUSY && dial->channel && !timed_out) {
-			if (!deadline_passed(&dial->attempt_deadline, false))
-				return -EAGAIN;
-			redial(dial);
 		} else if (status == -ECONNRESET && dial->channel && dial->channel->reached &&
 			   dial->hang_ups < REDIALS) {
 			dial->hang_ups++;
@@ -172,6 +196,35 @@ int dial_step(struct dial *dial, struct peer *peer, struct source *source, struc
 				return status;
 		}
 	}
+}
+
+void dial_end_retry(struct dial *dial)
+{
+	if (dial->retry)
+		hang_up(dial->retry);
+	free(dial->retry);
+	dial->retry = nullptr;
+	dial->retry_connected = false;
+}
+
+/* The pause doubles, so the return takes at most about as long as the fault did. */
+bool dial_retry(struct dial *dial, struct peer *peer, struct source *source, struct counters *counters)
+{
+	if (!(dial->failed_paths >> PATH_VERBS & 1) || dial->way / ADDRESS_SET_MAX == PATH_VERBS ||
+	    dial->retry_connected)
+		return dial->retry_connected;
+	if (!dial->retry && clock_now() >= dial->retry_at && (dial->retry = calloc(1, sizeof(*dial)))) {
+		/* With the same generation, the owner keeps the slower connection. */
+		dial_start(dial->retry, peer, dial->hello.queue, dial->hello.generation);
+		keep_to_verbs(dial->retry);
+	}
+	int status = dial->retry ? dial_step(dial->retry, peer, source, counters) : -EAGAIN;
+	if (status && status != -EAGAIN) {
+		dial_end_retry(dial);
+		dial->retry_pause = MIN(2 * dial->retry_pause + SECOND / 2, RETRY_PAUSE_MAX);
+		dial->retry_at = clock_now() + dial->retry_pause;
+	}
+	return dial->retry_connected = !status;
 }
 
 void dial_farewell(struct dial *dial, struct host *host, struct source *source, struct counters *counters)

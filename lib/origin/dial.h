@@ -15,11 +15,15 @@ struct dial {
 	struct channel *channel; /* The attempt under way. */
 	unsigned attempts;	 /* Changes whenever `channel` does. */
 	unsigned way, hang_ups;
-	/* A bit for each way. The near ones go first, and the slow ones get another round, with more patience. */
-	uint64_t untried, near, slow;
+	uint64_t untried, slow; /* A bit for each way. The slow ones get another round, with more patience. */
+	uint8_t nearness[PATH_COUNT * ADDRESS_SET_MAX];
 	uint64_t patience;
 	struct deadline attempt_deadline, deadline;
 	unsigned failed_paths;
+	/* After a fall from verbs: the next try at it, which runs beside the slower connection. */
+	struct dial *retry;
+	uint64_t retry_at, retry_pause;
+	bool retry_connected, verbs_only;
 	char reasons[ERROR_TEXT_SIZE - 128]; /* What became of each way. */
 };
 
@@ -31,3 +35,7 @@ void dial_start(struct dial *dial, const struct peer *peer, uint32_t queue, uint
 
 /* Tells the owner, by the last way tried, that its end of that connection is no loss. Waits briefly, for its host. */
 void dial_farewell(struct dial *dial, struct host *host, struct source *source, struct counters *counters);
+
+/* Twice a second, once it has connected. Returns whether `retry` has a verbs channel, which may take over. */
+bool dial_retry(struct dial *dial, struct peer *peer, struct source *source, struct counters *counters);
+void dial_end_retry(struct dial *dial);

@@ -51,7 +51,7 @@ static bool has_move(const struct pending *pending, uint64_t move)
 	return transfer ? transfer->start.moves <= move && move < transfer->end.moves : move + 1 == pending->end.moves;
 }
 
-bool link_move_failed(struct channel *channel, uint64_t move)
+bool link_move_failed(struct channel *channel, uint64_t move, enum refusal refusal)
 {
 	struct link *link = channel->source->object;
 	uint64_t number = link->retired;
@@ -60,6 +60,6 @@ bool link_move_failed(struct channel *channel, uint64_t move)
 	struct pending *pending = number < link->appended ? pending_at(link, number) : nullptr;
 	if (pending && pending->status)
 		return false;
-	operation_fail(link, pending, refusal_fault(REFUSED_STALE));
+	operation_fail(link, pending, refusal_fault(refusal));
 	return !pending || !pending->cookie;
 }

@@ -17,4 +17,4 @@ void transfer_abandon(struct link *link, struct transfer *transfer, int status);
 void link_note_reported(struct link *link);
 
 /* For the channel's `move_failed`. */
-bool link_move_failed(struct channel *channel, uint64_t move);
+bool link_move_failed(struct channel *channel, uint64_t move, enum refusal refusal);

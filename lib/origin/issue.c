@@ -103,8 +103,10 @@ static size_t send_request(struct link *link, struct transfer *transfer, const s
 		    (streamed ? operation->notice_length <= NOTICE_UNIT : notice_fits(link, operation, bytes));
 	struct request request = request_for(operation, piece, operation->offset + skipped, last,
 					     link_flags(link, &operation->remote->target));
+	/* The next signal can bypass the owner only once this one has been acknowledged. */
+	bool could_go_directly = transfer->route < ROUTE_SERVED || link->path == PATH_VERBS;
 	request.flags |= (streamed ? REQUEST_STREAM : 0) | (transfer->end.requests ? REQUEST_CONTINUES : 0) |
-			 (last && operation->signals && transfer->route < ROUTE_SERVED ? REQUEST_ANSWER : 0);
+			 (last && operation->signals && could_go_directly ? REQUEST_ANSWER : 0);
 	if (!channel_reserve(link->channel, record_size(request, piece)))
 		return 0;
 	emit_request(link, operation, piece, request);
@@ -122,11 +124,39 @@ static size_t send_request(struct link *link, struct transfer *transfer, const s
 	return record_size(request, piece);
 }
 
+static void note_moves(struct link *link, struct transfer *transfer, bool writes)
+{
+	transfer->end.moves = link->channel->moves_posted;
+	if (writes)
+		link->last_write = (struct mark){link->requests, link->channel->moves_posted};
+}
+
+/* Returns as the path's `signal` does. */
+static int move_signal(struct link *link, struct transfer *transfer)
+{
+	struct operation *operation = &transfer->operation;
+	bool has_data = transfer->end.moves && !(transfer->list && transfer->list->mixed);
+	enum signal_basis basis = link->acknowledged != link->requests ? BEHIND_REQUESTS
+				  : has_data			       ? BEHIND_DATA
+								       : BEHIND_NOTHING;
+	int status =
+		link->channel->ops->signal(link->channel, &operation->remote->target, operation->signal_add, basis);
+	if (status > 0) {
+		operation->signals = false;
+		note_moves(link, transfer, true);
+	}
+	return status;
+}
+
 /* A signal or notice that could not go with the data. */
 static size_t send_announcement(struct link *link, struct transfer *transfer)
 {
 	struct operation *operation = &transfer->operation;
 	struct channel *channel = link->channel;
+	bool may_move = link->path == PATH_VERBS && transfer->route == ROUTE_MOVED && !operation->notice_length;
+	int moved = may_move ? move_signal(link, transfer) : -EOPNOTSUPP;
+	if (moved >= 0)
+		return (size_t)moved;
 	if (notice_fits(link, operation, 0))
 		return send_request(link, transfer, &(struct tile){.action = P2PRMA_PUT, .rows = 1}, 0, false);
 	if (!channel_reserve(channel, sizeof(struct request) + NOTICE_UNIT) ||
@@ -183,15 +213,18 @@ static size_t move_row(struct link *link, struct transfer *transfer)
 	bool get = operation->tile.action == P2PRMA_GET;
 	size_t skipped;
 	struct tile row = tile_piece(&operation->tile, transfer->issued, operation->tile.width, &skipped);
-	size_t taken = channel->ops->move(channel, &operation->remote->target, operation->offset + skipped, row.local,
-					  row.width, get);
-	if (!taken)
-		return 0;
-	transfer->issued += taken;
-	transfer->end.moves = channel->moves_posted;
-	if (!get)
-		link->last_write = (struct mark){link->requests, channel->moves_posted};
-	return MIN(taken, RECORD_DATA_MAX); /* The NIC copies anything larger. */
+	channel->operation_start = transfer->start.moves;
+	ssize_t taken = channel->ops->move(channel, &operation->remote->target, operation->offset + skipped, row.local,
+					   row.width, get);
+	if (taken < 0) {
+		transfer->route = ROUTE_SERVED;
+		transfer->issued = 0; /* Replies start at the beginning. */
+		return 1;
+	}
+	transfer->issued += (size_t)taken;
+	if (taken)
+		note_moves(link, transfer, !get);
+	return MIN((size_t)taken, RECORD_DATA_MAX); /* The NIC copies anything larger. */
 }
 
 /* Leaves the rest to the owner if the kernel, or the GPU, refuses. */
@@ -227,6 +260,11 @@ static size_t begin(struct link *link, struct transfer *transfer, size_t budget)
 	const struct operation *operation = &transfer->operation;
 	size_t bytes = tile_bytes(&operation->tile);
 	enum route route = route_choose(link, operation);
+	if (link->path == PATH_VERBS && route == ROUTE_MOVED && is_small_announcement(operation) &&
+	    !has_more_pieces(transfer) &&
+	    (!link->channel->ops->can_signal(link->channel, &operation->remote->target) ||
+	     link->acknowledged != link->requests))
+		route = ROUTE_SERVED;
 	/* The owner keeps order by itself, but is too slow for a large transfer. */
 	if (route < ROUTE_SERVED && !link_has_reached(link, link->fence)) {
 		if (bytes > FENCED_SERVED_MAX)

@@ -24,13 +24,21 @@ static inline enum route route_by_owner(const struct operation *operation)
 	return involves_gpu(operation) ? ROUTE_STAGED : ROUTE_SERVED;
 }
 
+/* If its signal or notice is served, these few bytes may as well ride with it. */
+static always_inline_ bool is_small_announcement(const struct operation *operation)
+{
+	const struct tile *tile = &operation->tile;
+	return announces(operation) && tile_bytes(tile) <= (tile->action == P2PRMA_PUT ? P2PRMA_COPY_MAX : 0);
+}
+
 static always_inline_ bool verbs_moves(const struct operation *operation)
 {
 	const struct tile *tile = &operation->tile;
-	/* A signal or notice is served anyway, and a few bytes may as well ride with it. */
-	return (operation->remote->flags & HANDLE_PINNED) && !action_is_atomic(tile->action) && tile->width &&
-	       (tile->rows == 1 || tile->width >= VERBS_ROW_MIN) &&
-	       !(announces(operation) && tile_bytes(tile) <= P2PRMA_COPY_MAX && tile->action == P2PRMA_PUT);
+	if (action_is_atomic(tile->action) || (operation->notice_length && is_small_announcement(operation)))
+		return false;
+	return tile->width
+		       ? (operation->remote->flags & HANDLE_PINNED) && (tile->rows == 1 || tile->width >= VERBS_ROW_MIN)
+		       : operation->signals;
 }
 
 static always_inline_ bool kernel_moves(const struct link *link, const struct operation *operation)

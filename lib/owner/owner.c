@@ -89,6 +89,11 @@ int owner_release_regions(struct owner *owner)
 		int status = region_release(region, true);
 		first_failure = first_failure ?: status;
 	}
+	struct chunk *chunk;
+	pthread_mutex_lock(&owner->regions_lock);
+	LIST_FOREACH(chunk, &owner->heap.chunks.all, in_chunks)
+		chunk_unpin(&owner->heap.chunks, chunk);
+	pthread_mutex_unlock(&owner->regions_lock);
 	return first_failure;
 }
 

@@ -146,13 +146,28 @@ static always_inline_ int region_fill(struct owner *owner, struct plan plan, p2p
 	return 0;
 }
 
+/* Its pin lies in that of the region or the heap's chunk that it was made in, so that it needs no registration. */
+static struct pin *open_pin(p2prma_region *region)
+{
+	struct path *pinning = region->owner->host->pinning;
+	const struct slot *slot = region->slot;
+	struct chunk *chunk = region->block ? nullptr : region->chunk;
+	if (!chunk)
+		return pinning->ops->pin_open(pinning, slot->address, slot->length,
+					      region->parent ? atomic_load(&region->parent->pin) : nullptr, true);
+	pthread_mutex_lock(&region->owner->regions_lock);
+	struct pin *parent = chunk_pin(&region->owner->heap.chunks, chunk, pinning);
+	struct pin *pin = pinning->ops->pin_open(pinning, slot->address, slot->length, parent, true);
+	pthread_mutex_unlock(&region->owner->regions_lock);
+	return pin;
+}
+
 /* Returns null for GPU memory, or if there is no memory for one, and the region has to be served. */
 static struct pin *region_pin(p2prma_region *region)
 {
 	struct path *pinning = region->owner->host->pinning;
 	struct pin *pin = atomic_load(&region->pin), *fresh;
-	if (pin || region->slot->gpu ||
-	    !(fresh = pinning->ops->pin_open(pinning, region->slot->address, region->slot->length)))
+	if (pin || region->slot->gpu || !(fresh = open_pin(region)))
 		return pin;
 	if (atomic_compare_exchange_strong(&region->pin, &pin, fresh))
 		return fresh;
@@ -245,9 +260,9 @@ int p2prma_region_export(p2prma_region *region, p2prma_handle *handle)
 	if (status)
 		return status;
 	struct host *host = region->owner->host;
-	struct target target = {.address = (uintptr_t)region->slot->address % (4 * KIB)};
+	struct target target = {region->key, (uintptr_t)region->slot->address % (4 * KIB), .slot = region->index};
 	struct pin *pin = host->pinning && load_relaxed(&region->slot->key) ? region_pin(region) : nullptr;
-	bool pinned = pin && host->pinning->ops->pin_expose(host->pinning, pin, region->flags & RIGHTS_MASK, &target);
+	bool pinned = pin && host->pinning->ops->pin_expose(host->pinning, pin, region->slot, &target);
 	struct handle fields = {
 		.flags = (uint8_t)(region->flags | (pinned ? HANDLE_PINNED : 0)),
 		.slot = region->index,
@@ -364,18 +379,21 @@ uint64_t p2prma_signal_read(p2prma_region *region)
 {
 	if (!region || region->owner->host->inherited)
 		return 0;
+	struct pin *pin = atomic_load(&region->pin);
+	if (pin)
+		region->owner->host->pinning->ops->pin_collect(pin);
 	return atomic_load(&region->slot->signal); /* Pairs with slot_signal. */
 }
 
 struct threshold {
-	_Atomic uint64_t *signal;
+	p2prma_region *region;
 	uint64_t at_least;
 };
 
 static enum readiness signal_reached(void *argument)
 {
 	const struct threshold *threshold = argument;
-	return atomic_load(threshold->signal) >= threshold->at_least ? READY : NOT_READY; /* Pairs with slot_signal. */
+	return p2prma_signal_read(threshold->region) >= threshold->at_least ? READY : NOT_READY;
 }
 
 int p2prma_signal_wait(p2prma_region *region, uint64_t at_least, int timeout_ms)
@@ -383,7 +401,7 @@ int p2prma_signal_wait(p2prma_region *region, uint64_t at_least, int timeout_ms)
 	int status = check_call(region, region->owner->host);
 	if (status)
 		return status;
-	struct threshold threshold = {&region->slot->signal, at_least};
+	struct threshold threshold = {region, at_least};
 	if (loop_wait(&region->owner->host->loop, &region->slot->event, signal_reached, &threshold, timeout_ms, false))
 		return 0;
 	return fail(ETIMEDOUT, "the signal is at %" PRIu64 ", short of %" PRIu64 ", after %d ms",

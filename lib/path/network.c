@@ -56,7 +56,8 @@ static int rescan(struct host *host)
 	/* An RDMA device learns of a new address a moment after netlink has told of it. */
 	FOR_EACH_LOCAL(local, &fresh)
 		FOR_EACH_LOCAL(known, &stale)
-			local->rdma |= known->rdma && local->allowed && !strcmp(known->interface, local->interface);
+			if (known->rdma && local->allowed && !strcmp(known->interface, local->interface))
+				local->rdma = known->rdma;
 	for (enum path_id id = 0; id < PATH_COUNT && !status; id++)
 		if (host->paths[id] && host->paths[id]->ops->readdress)
 			status = host->paths[id]->ops->readdress(host->paths[id], &fresh);
@@ -186,19 +187,47 @@ int network_choose_port(struct path *path, int (*listen)(struct path *path))
 	return status;
 }
 
-bool network_nearest(struct host *host, const struct address *there, bool rdma, struct subnet *nearest)
+static unsigned nearness(const struct local_address *local, const struct address *there, bool rdma)
 {
-	unsigned best = 0;
+	const struct address *here = &local->subnet.address;
+	if ((rdma && !local->rdma) || address_is_v4(here) != address_is_v4(there))
+		return 0;
+	unsigned score = 1 + address_equals(here, there) + subnet_has(&local->subnet, there);
+	if (rdma)
+		score = (2 * score + !local->doubtful) << 8 | local->rdma;
+	return score << 8 | address_common_bits(here, there);
+}
+
+/* The nearest of those that are worse than `*limit`, which it then becomes. */
+static bool find_nearest(struct host *host, const struct address *there, bool rdma, uint64_t *limit,
+			 struct local_address *nearest)
+{
+	uint64_t best = 0;
 	pthread_mutex_lock(&host->network.lock);
 	FOR_EACH_LOCAL(local, &host->network.addresses) {
-		const struct address *here = &local->subnet.address;
-		unsigned score =
-			1 + address_common_bits(here, there) + ADDRESS_BITS * subnet_has(&local->subnet, there);
-		if ((local->rdma || !rdma) && address_is_v4(here) == address_is_v4(there) && score > best) {
-			*nearest = local->subnet;
-			best = score;
+		uint32_t place = (uint32_t)(local - host->network.addresses.list), score = nearness(local, there, rdma);
+		uint64_t rank = (uint64_t)score << 32 | ~place;
+		if (score && rank > best && rank < *limit) {
+			*nearest = *local;
+			best = rank;
 		}
 	}
 	pthread_mutex_unlock(&host->network.lock);
-	return best;
+	return (*limit = best);
+}
+
+bool network_nearest(struct host *host, const struct address *there, bool rdma, struct local_address *nearest)
+{
+	return find_nearest(host, there, rdma, &(uint64_t){UINT64_MAX}, nearest);
+}
+
+bool network_rdma_source(struct host *host, const struct address *there, struct address *source)
+{
+	struct local_address local;
+	for (uint64_t limit = UINT64_MAX; find_nearest(host, there, true, &limit, &local);) {
+		*source = local.subnet.address;
+		if (subnet_has(&local.subnet, there) || has_route(&local, there))
+			return true;
+	}
+	return false;
 }

@@ -14,8 +14,11 @@ void network_describe(struct host *host, struct text *text);
 /* Calls `listen` with each port of the option in `path->port`, until one is not -EADDRINUSE. */
 [[nodiscard]] int network_choose_port(struct path *path, int (*listen)(struct path *path));
 
-/* Finds this host's address, or the RDMA device's, that is nearest to `there` and of its family. */
-[[nodiscard]] bool network_nearest(struct host *host, const struct address *there, bool rdma, struct subnet *nearest);
+/* Finds this host's address, or an RDMA device's, that is nearest to `there` and of its family. */
+[[nodiscard]] bool network_nearest(struct host *host, const struct address *there, bool rdma,
+				   struct local_address *nearest);
+/* Finds the address of the best RDMA device that is on the link of `there`, or else has a route to it. */
+[[nodiscard]] bool network_rdma_source(struct host *host, const struct address *there, struct address *source);
 
 /* Exports in half a second, from which on they make no system call. */
 constexpr unsigned STEADY_EXPORTS = 64;

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /*
  * What a path supplies: a reliable stream of bytes each way and, optionally, one-sided moves. No call waits for a peer.
- * Bytes that are sent arrive after earlier moves have finished. A path never sees a stride, an atomic, a signal, a
- * notice or a cookie.
+ * Bytes that are sent arrive after earlier moves have finished. A path never sees a stride, an atomic, a notice or a
+ * cookie.
  */
 #pragma once
 
@@ -15,6 +15,7 @@
 
 struct channel;
 struct pin;
+struct slot;
 
 /* The contact as it was at some time. Exports read it with no lock, so it lasts as long as the context. */
 struct contact_version {
@@ -107,8 +108,9 @@ struct channel {
 	/* Moves are numbered in order, with gaps. A move is done once it is visible at the owner, or has failed. */
 	uint64_t moves_posted, moves_done;
 	uint64_t small_write_key; /* Of the last move's region, if write_small may follow it with no call between. */
-	/* At the origin: a move's region was gone. Returns whether that cancels later signals. */
-	bool (*move_failed)(struct channel *channel, uint64_t move);
+	uint64_t operation_start; /* `moves_posted` when the current one began. Only its own pieces may share a move. */
+	/* At the origin: a move or a signal has failed. Returns whether that cancels later signals. */
+	bool (*move_failed)(struct channel *channel, uint64_t move, enum refusal refusal);
 	/* How many have cancelled so far or, at the owner, did so before the bytes at `in` were sent. */
 	uint32_t moves_lost;
 
@@ -123,6 +125,9 @@ struct target {
 };
 
 constexpr size_t PAST_CACHES_MIN = 2 * KIB;
+
+/* What a signal follows: moves of its own operation to its region, nothing, or requests that may not have run yet. */
+enum signal_basis { BEHIND_DATA, BEHIND_NOTHING, BEHIND_REQUESTS };
 
 enum { ARM_INPUT = 1, ARM_ROOM = 2 };
 
@@ -140,8 +145,7 @@ struct path_ops {
 	/* Starts on the way to an owner by the address with that index. -ENOENT: there is no such way. */
 	int (*connect)(struct path *path, const struct contact *contact, unsigned way, struct source *source,
 		       struct counters *counters, struct channel **channel);
-	/* Goes on with that: 0 when connected, -EAGAIN or a fault, which is -EBUSY if the owner asks to be called
-	 * later. */
+	/* Goes on with that: 0 when connected, -EAGAIN or a fault. */
 	int (*establish)(struct channel *channel);
 	/* At the owner, once the channel has its source: lets the origin know. */
 	int (*accept)(struct channel *channel);
@@ -166,18 +170,24 @@ struct path_ops {
 	/* Optional, while channels drain and the loop has stopped: does what they need of the path itself. */
 	void (*linger)(struct path *path);
 
-	/* Optional from here. Takes some of a contiguous put or get, and returns how much. */
-	size_t (*move)(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
-		       bool get);
+	/* Optional from here. Takes some of a contiguous put or get. Gives how much, or -EOPNOTSUPP: serve it. */
+	ssize_t (*move)(struct channel *channel, const struct target *target, size_t offset, char *local, size_t length,
+			bool get);
 	/* A put of 1 to COPY_INLINE_MAX bytes, which the caller has counted in `moves_posted`. It reaps nothing. */
 	void (*write_small)(struct channel *channel, const struct target *target, size_t offset, const char *source,
 			    size_t length);
 	/* Sees to it that `moves_done` catches up, after the next send. False: not now. */
 	bool (*confirm)(struct channel *channel);
-	/* Notes a region, so that moves use it in place. NULL if out of memory. */
-	struct pin *(*pin_open)(struct path *path, char *address, size_t length);
-	/* Opens it to peers, and fills in the address and rkey. False: it has to be served. */
-	bool (*pin_expose)(struct path *path, struct pin *pin, unsigned rights, struct target *target);
+	/* Whether `signal` is worth trying for this region. If not, it may be the next time. */
+	bool (*can_signal)(struct channel *channel, const struct target *target);
+	/* Raises a signal as a move, behind all earlier ones. 1, 0 for not now, or -EOPNOTSUPP: serve it. */
+	int (*signal)(struct channel *channel, const struct target *target, uint64_t add, enum signal_basis basis);
+	/* Notes a region, so that moves use it in place, or memory that will hold some. NULL if out of memory. */
+	struct pin *(*pin_open)(struct path *path, char *address, size_t length, struct pin *parent, bool is_region);
+	/* Opens the target's region to peers, and fills in the address and rkey. False: it has to be served. */
+	bool (*pin_expose)(struct path *path, struct pin *pin, struct slot *slot, struct target *target);
+	/* Adds the signals that came as moves to its slot's. While that has waiters, later ones will wake them. */
+	void (*pin_collect)(struct pin *pin);
 	/* Afterwards no peer's move touches it. False: the NIC refused, and the pin is still the caller's. */
 	bool (*pin_close)(struct path *path, struct pin *pin);
 };

@@ -76,6 +76,12 @@ Standalone(descriptors, too_few_to_open_a_context)
 	check_ok(p2prma_context_close(context));
 }
 
+/* On verbs they take none, but for a moment at an iWARP origin. */
+static bool connections_take_descriptors(void)
+{
+	return !on_path("verbs");
+}
+
 Scenario(descriptors, too_few_at_the_origin, BOTH_MEMORIES)
 {
 	struct target *target = target_open(rig, 8, READ_WRITE);
@@ -91,7 +97,7 @@ Scenario(descriptors, too_few_at_the_origin, BOTH_MEMORIES)
 		expect_shortage(status, spare);
 		check_eq(open_descriptors(), before);
 	}
-	check(spare > 0);
+	check_eq(spare > 0, connections_take_descriptors());
 	check_eq(target_signal(target), 1);
 
 	leave_only(0, LIMIT);
@@ -131,7 +137,7 @@ Scenario(descriptors, too_few_at_the_owner, 0)
 			status = p2prma_remote_connect(late, target->remote, (int)allowance_ms(100), NULL);
 			check_ok(outcome(rig->queue, p2prma_fetch_add(rig->queue, target->remote, 0, 1, NULL)));
 		}
-		check(status == -ETIMEDOUT || status == -EHOSTUNREACH || (!status && spare > 0));
+		check(status == -ETIMEDOUT || status == -EHOSTUNREACH || (!status && (spare > 0) == connections_take_descriptors()));
 		if (status)
 			expect_logged(log, REMEDY, 1);
 		peer_call(owner, recover, &spare);
@@ -183,7 +189,7 @@ static struct peer *quiet_owner(void)
 StandaloneIf(descriptors, too_few_at_the_owner_choose_no_slower_path, !on_path("tcp"))
 {
 	for (size_t spare = 0; spare <= 2; spare++)
-		expect_to_wait(quiet_owner(), run_short, spare, spare < 2);
+		expect_to_wait(quiet_owner(), run_short, spare, spare < 2 && connections_take_descriptors());
 }
 
 /* They count against the limit of each of this user's processes, for as long as the hoard is kept. */

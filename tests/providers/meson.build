@@ -3,11 +3,16 @@ if not verbs_found
 endif
 
 # It comes before libibverbs in the search order. LD_PRELOAD puts any other program under it too.
-quirks = shared_library('quirks', 'quirks.c', dependencies: [verbs_deps[0], threads_dep])
+quirks = shared_library('quirks', 'quirks.c', dependencies: [verbs_deps, threads_dep])
+foreach name : ['faults', 'pinning', 'providers', 'signals']
+  program = executable(name, name + '.c', link_with: quirks, dependencies: harness_dep)
+  harness_programs += {'name': name, 'program': program, 'paths': ['verbs']}
+endforeach
+
 test(
-  'providers-verbs',
-  executable('providers', 'providers.c', link_with: quirks, dependencies: harness_dep),
-  suite: 'verbs',
+  'fabrics',
+  executable('fabrics', 'fabrics.c', include_directories: '../failures', link_with: quirks, dependencies: failures_dep),
+  suite: 'fabrics',
   env: {'TEST_PATH': 'verbs'},
   kwargs: harness_test,
 )

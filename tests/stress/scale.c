@@ -127,10 +127,10 @@ static struct footprint await_idle(struct peer *hub, struct footprint before, lo
 {
 	/* On verbs the buffers are pinned, and the provider maps queues of its own. */
 	bool verbs = on_path("verbs");
-	long long bytes = count * (verbs ? 2 * MIB : IDLE_COST_MAX);
+	long long bytes = verbs ? 2 * MIB + count * 256 * KIB : count * IDLE_COST_MAX;
 
-	return await_footprint(hub, before, .resident = bytes, .pinned = verbs ? bytes : 0, .heap = bytes,
-			       .descriptors = 2 * count, .mappings = (verbs ? 6 : 3) * count + 8);
+	return await_footprint(hub, before, .resident = bytes, .pinned = verbs ? MIB + count * IDLE_COST_MAX : 0,
+			       .heap = bytes, .descriptors = verbs ? 0 : 2 * count, .mappings = (verbs ? 6 : 3) * count + 8);
 }
 
 static void measure_star(bool hub_owns)

@@ -1,198 +1,171 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* Finds the context's one RDMA device, and listens on it. */
+/* Opens devices as connections come to need them, and reads their asynchronous events. */
 #include "base/descriptor.h"
-#include "path/network.h"
 #include "path/verbs/verbs.h"
 
+#include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 
-static constexpr unsigned DESCRIPTORS_TO_OPEN = 8;
+constexpr unsigned BLOCKS_MAX = 16;
+constexpr unsigned GROUP_MAX = 256;
+/* No attribute tells of these providers' gaps. */
+constexpr uint32_t VENDOR_SIW = 0x626d74;
+constexpr uint32_t VENDOR_PVRDMA = 0x15ad;
+constexpr uint32_t VENDOR_RXE = 0xffffff;
 
-/* Returns the device and port behind an address, if that port is up. `probe` keeps them valid. */
-static bool probe_address(struct verbs_path *path, const struct address *address, struct rdma_cm_id **probe,
-			  struct ibv_port_attr *port)
+void adopt_descriptor(int fd)
 {
-	union socket_address where;
-	address_to_socket(address, 0, &where);
-	return !rdma_create_id(path->events, probe, nullptr, RDMA_PS_TCP) && !rdma_bind_addr(*probe, &where.any) &&
-	       (*probe)->verbs && !ibv_query_port((*probe)->verbs, (*probe)->port_num, port) &&
-	       port->state == IBV_PORT_ACTIVE;
+	fcntl(descriptor_note(fd), F_SETFL, O_NONBLOCK);
 }
 
-/* Marks the addresses of the context's device. If there is none yet, it is the first that has one. */
-static int verbs_readdress(struct path *generic, struct local_addresses *addresses)
+void channel_end(struct verbs_channel *verbs, int status)
 {
-	struct verbs_path *path = verbs_path_of(generic);
-	int status = 0;
-	FOR_EACH_LOCAL(local, addresses) {
-		struct rdma_cm_id *probe = nullptr;
-		struct ibv_port_attr port;
-		if (!status && local->allowed && !local->rdma &&
-		    probe_address(path, &local->subnet.address, &probe, &port)) {
-			if (!path->device && !(path->device = ibv_open_device(probe->verbs->device)))
-				status = system_fault("open the RDMA device");
-			local->rdma = !status && path->device->device == probe->verbs->device;
-			if (local->rdma && !path->domain)
-				path->message_max = MIN(path->message_max, port.max_msg_sz);
+	pthread_mutex_lock(&verbs->lock);
+	if (!verbs->end_status) {
+		verbs->end_status = status;
+		snprintf(verbs->cause, sizeof(verbs->cause), "%s", last_cause());
+	}
+	atomic_store(&verbs->has_news, true); /* Pairs with work_reap. */
+	pthread_mutex_unlock(&verbs->lock);
+	verbs->connection.has_ended = true;
+	channel_wake(verbs, false);
+}
+
+/* An owner leaves it to the origin whether to wait for a port. */
+static void end_channels(struct device *device, int port)
+{
+	struct verbs_channel *verbs;
+	host_log(device->path->path.host, port ? LOG_INFO : LOG_WARN, "verbs: %s", last_cause());
+	LIST_FOREACH(verbs, &device->path->channels, connection.in_path)
+		if (verbs->device == device && (!port || (!verbs->owner && verbs->connection.port == port)))
+			channel_end(verbs, -ENETDOWN);
+}
+
+/* A queue pair's own events say nothing that its completions or the connection manager don't. */
+static bool take_events(void *object, bool)
+{
+	struct device *device = object;
+	const char *name = ibv_get_device_name(device->context->device);
+	for (struct ibv_async_event event; !ibv_get_async_event(device->context, &event);) {
+		ibv_ack_async_event(&event);
+		enum ibv_event_type type = event.event_type;
+		if (type == IBV_EVENT_PORT_ERR) {
+			cause_set("port %d of the RDMA device %s went down", event.element.port_num, name);
+			end_channels(device, event.element.port_num);
+		} else if (type == IBV_EVENT_DEVICE_FATAL || type == IBV_EVENT_CQ_ERR || type == IBV_EVENT_SRQ_ERR) {
+			store_relaxed(&device->failed, true);
+			cause_set("the RDMA device %s had a fatal error (%s)", name, ibv_event_type_str(type));
+			end_channels(device, 0);
 		}
-		if (probe)
-			rdma_destroy_id(probe);
+		if (type == IBV_EVENT_PORT_ACTIVE || type == IBV_EVENT_GID_CHANGE)
+			store_relaxed(&device->path->path.host->network.rescan_due, true);
 	}
-	return status;
-}
-
-static int find_device(struct verbs_path *path)
-{
-	struct host *host = path->path.host;
-	path->message_max = host->options.verbs_message;
-	int status = verbs_readdress(&path->path, &host->network.addresses);
-	if (!status && !path->device)
-		return fault(ENETDOWN, "no active RDMA port has an IP address%s; on InfiniBand, bring up IPoIB",
-			     host->options.interface_count ? " on the chosen interfaces" : "");
-	return status;
-}
-
-static int open_domain(struct verbs_path *path)
-{
-	const struct options *options = &path->path.host->options;
-	struct ibv_device_attr limits;
-	descriptor_note(path->device->cmd_fd);
-	descriptor_note(path->device->async_fd);
-	if ((errno = ibv_query_device(path->device, &limits)) || !(path->domain = ibv_alloc_pd(path->device)))
-		return system_fault("set up the RDMA device");
-	unsigned depth = MIN(options->verbs_depth, (unsigned)MIN(limits.max_qp_wr, limits.max_cqe - UPDATE_SLOTS));
-	path->depth = 1U << (31 - __builtin_clz(depth));
-	path->reads_out = MIN(options->verbs_reads, (unsigned)limits.max_qp_init_rd_atom);
-	path->reads_in = MIN(options->verbs_reads, (unsigned)limits.max_qp_rd_atom);
-	path->iwarp = path->device->device->transport_type == IBV_TRANSPORT_IWARP;
-	/* Making libibverbs hide pinned pages from children instead would crash those that use the heap. */
-	if (ibv_is_fork_initialized() == IBV_FORK_DISABLED)
-		host_log(path->path.host, LOG_WARN,
-			 "verbs: on this kernel, fork can detach pinned memory from the NIC; use Linux 5.12 or later, "
-			 "or set RDMAV_FORK_SAFE=1");
-	pins_open(path);
-	return 0;
-}
-
-/* On every address of both families. The listener turns away what comes to another device. */
-static int listen_on_port(struct path *generic)
-{
-	struct verbs_path *path = verbs_path_of(generic);
-	union socket_address any;
-	address_to_socket(&(struct address){}, generic->port, &any);
-	if (path->listener)
-		rdma_destroy_id(path->listener);
-	path->listener = nullptr;
-	if (rdma_create_id(path->events, &path->listener, nullptr, RDMA_PS_TCP) ||
-	    rdma_set_option(path->listener, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &(int){0}, sizeof(int)) ||
-	    rdma_bind_addr(path->listener, &any.any) || rdma_listen(path->listener, 1024)) {
-		if (errno == EADDRNOTAVAIL) /* How rdma_cm says it when either address is a wildcard. */
-			errno = EADDRINUSE;
-		return system_fault("listen for RDMA connections");
-	}
-	generic->port = ntohs(rdma_get_src_port(path->listener));
-	return 0;
-}
-
-/* rdma-core opens descriptors for each connection, and for each device that a caller comes to. */
-static bool take_callers(void *path, bool)
-{
-	above_stdio(verbs_listen(path));
 	return false;
 }
 
-static int start_listening(struct verbs_path *path)
+static void free_idle_memory(void *object, uint64_t)
 {
-	static const struct source_handlers handlers = {.step = take_callers};
-	struct loop *loop = &path->path.host->loop;
-	if (!(path->source = loop_add(loop, &handlers, path)))
+	struct device *device = object;
+	groups_close_empty(device);
+	backings_unpin_idle(device);
+	if (!device->channels)
+		blocks_free(device);
+}
+
+static void unwatch(struct loop *loop, int fd, struct source *source)
+{
+	loop_unwatch(loop, fd);
+	descriptor_disown(fd);
+	if (source)
+		loop_remove(loop, source);
+}
+
+void device_close(struct device *device)
+{
+	struct loop *loop = &device->path->path.host->loop;
+	free_idle_memory(device, 0);
+	binder_close(device);
+	if (device->wakeups) {
+		unwatch(loop, device->wakeups->fd, device->wakeup_source);
+		ibv_destroy_comp_channel(device->wakeups);
+	}
+	if (device->domain)
+		ibv_dealloc_pd(device->domain);
+	if (device->context) {
+		unwatch(loop, device->context->async_fd, device->event_source);
+		descriptor_disown(device->context->cmd_fd);
+		ibv_close_device(device->context);
+	}
+	free(device);
+}
+
+static int learn_limits(struct device *device)
+{
+	const struct options *options = &device->path->path.host->options;
+	struct ibv_device_attr limits;
+	if ((errno = ibv_query_device(device->context, &limits)))
+		return system_fault("query the RDMA device");
+	device->depth = MIN(options->verbs_depth, (unsigned)limits.max_qp_wr);
+	device->reads = MIN(options->verbs_reads, (unsigned)MIN(limits.max_qp_init_rd_atom, limits.max_qp_rd_atom));
+	device->pieces = MIN(PIECES_MAX, (unsigned)limits.max_sge);
+	device->read_pieces = MIN(device->pieces, (unsigned)limits.max_sge_rd);
+	device->iwarp = device->context->device->transport_type == IBV_TRANSPORT_IWARP;
+	device->has_srq = limits.max_srq && limits.max_srq_wr >= (int)(GROUP_MAX * UPDATE_SLOTS);
+	device->group_max = MIN(GROUP_MAX, (unsigned)limits.max_cqe / ENTRIES_PER_SEAT);
+	device->is_siw = limits.vendor_id == VENDOR_SIW;
+	device->honours_iova = !device->is_siw && limits.vendor_id != VENDOR_PVRDMA;
+	device->checks_window_bounds = limits.vendor_id != VENDOR_RXE;
+	device->has_windows = limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW && !device->iwarp;
+	device->block_limit = (unsigned)MIN(BLOCKS_MAX, device->path->memlock / 8 / BLOCK_SIZE);
+	device->message_max = options->verbs_message;
+	struct ibv_port_attr port;
+	for (uint8_t number = 1; number <= limits.phys_port_cnt; number++)
+		if (!ibv_query_port(device->context, number, &port))
+			device->message_max = MIN(device->message_max, port.max_msg_sz);
+	return 0;
+}
+
+static int device_open(struct device *device, struct ibv_device *wanted)
+{
+	static const struct source_handlers events = {.step = take_events, .maintain = free_idle_memory};
+	static const struct source_handlers wakeups = {.step = groups_take_wakeup};
+	struct loop *loop = &device->path->path.host->loop;
+	if (!(device->context = ibv_open_device(wanted)))
+		return system_fault("open the RDMA device");
+	descriptor_note(device->context->cmd_fd);
+	adopt_descriptor(device->context->async_fd);
+	if (!(device->domain = ibv_alloc_pd(device->context)) ||
+	    !(device->wakeups = ibv_create_comp_channel(device->context)))
+		return system_fault("set up the RDMA device");
+	adopt_descriptor(device->wakeups->fd);
+	if (!(device->event_source = loop_add(loop, &events, device)) ||
+	    !(device->wakeup_source = loop_add(loop, &wakeups, device)))
 		return -ENOMEM;
-	return network_choose_port(&path->path, listen_on_port)
-		       ?: loop_watch(loop, path->events->fd, EPOLLIN | EPOLLONESHOT, path->source);
+	return learn_limits(device)
+		       ?: loop_watch(loop, device->context->async_fd, EPOLLIN | EPOLLET, device->event_source)
+				  ?: loop_watch(loop, device->wakeups->fd, EPOLLIN, device->wakeup_source);
 }
 
-static void verbs_close(struct path *generic)
+int device_get(struct verbs_path *path, struct ibv_device *wanted, struct device **found)
 {
-	struct verbs_path *path = verbs_path_of(generic);
-	if (path->listener)
-		rdma_destroy_id(path->listener);
-	events_close(&generic->host->loop, path->events);
-	if (path->source)
-		loop_remove(&generic->host->loop, path->source);
-	if (path->domain) {
-		pins_close(path);
-		ibv_dealloc_pd(path->domain);
+	struct device *device = path->devices;
+	while (device && (device->context->device != wanted || load_relaxed(&device->failed)))
+		device = device->next;
+	if (!device) {
+		if (!(device = malloc(sizeof(*device))))
+			return fault(ENOMEM, "out of memory");
+		*device = (struct device){.path = path,
+					  .next = path->devices,
+					  .blocks_lock = PTHREAD_MUTEX_INITIALIZER,
+					  .windows_lock = PTHREAD_MUTEX_INITIALIZER};
+		int status = device_open(device, wanted);
+		if (status) {
+			device_close(device);
+			return status;
+		}
+		path->devices = device;
 	}
-	if (path->device) {
-		descriptor_disown(path->device->cmd_fd);
-		descriptor_disown(path->device->async_fd);
-		ibv_close_device(path->device);
-	}
-	free(path);
+	*found = device;
+	return 0;
 }
-
-static int verbs_open(struct host *host, struct path **opened)
-{
-	/* rdma-core takes a shortage to mean that there is no device, and looks for its drivers only once. */
-	if (!descriptors_to_spare(DESCRIPTORS_TO_OPEN))
-		return system_fault("look for an RDMA device");
-	struct verbs_path *path = calloc(1, sizeof(*path));
-	if (!path)
-		return fault(ENOMEM, "out of memory");
-	path->path = (struct path){.ops = &verbs_ops, .host = host};
-	path->events = events_open();
-	int status;
-	if (path->events)
-		status = find_device(path) ?: open_domain(path) ?: start_listening(path);
-	else if (errno == ENODEV || errno == ENOENT || errno == ENOSYS)
-		status = fault(ENODEV, "no RDMA device; if there is one, load rdma_ucm and install ibverbs-providers");
-	else
-		status = system_fault("open the RDMA connection manager");
-	if (!status) {
-		*opened = &path->path;
-		return 0;
-	}
-	FOR_EACH_LOCAL(local, &host->network.addresses)
-		local->rdma = false;
-	verbs_close(&path->path);
-	return status;
-}
-
-/* An origin that has met a released region needs a new queue pair to hear its last replies. */
-static void verbs_linger(struct path *path)
-{
-	take_callers(verbs_path_of(path), true);
-}
-
-static void verbs_describe(struct path *generic, struct text *text)
-{
-	struct verbs_path *path = verbs_path_of(generic);
-	text_add(text, "device %s, port %u, %u work requests, %u reads in flight, messages up to %zu bytes",
-		 ibv_get_device_name(path->device->device), generic->port, path->depth, path->reads_out,
-		 path->message_max);
-}
-
-const struct path_ops verbs_ops = {
-	.id = PATH_VERBS,
-	.open = verbs_open,
-	.close = verbs_close,
-	.describe = verbs_describe,
-	.readdress = verbs_readdress,
-	.connect = verbs_connect,
-	.establish = verbs_establish,
-	.accept = verbs_accept,
-	.disconnect = verbs_disconnect,
-	.reserve = verbs_reserve,
-	.send = verbs_send,
-	.receive = verbs_receive,
-	.arm = verbs_arm,
-	.maintain = verbs_maintain,
-	.drained = verbs_drained,
-	.linger = verbs_linger,
-	.move = verbs_move,
-	.write_small = verbs_write_small,
-	.confirm = verbs_confirm,
-	.pin_open = verbs_pin_open,
-	.pin_expose = verbs_pin_expose,
-	.pin_close = verbs_pin_close,
-};

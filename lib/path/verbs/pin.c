@@ -1,158 +1,12 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-/* All that is registered with the NIC: regions, buffers of the moment, and each channel's own memory. */
-#include "memory/store.h"
+/* The caller's memory as devices know it: at most one registration for each pin, device and purpose, made on demand. */
 #include "path/verbs/verbs.h"
 
-#include <linux/capability.h>
 #include <search.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
-constexpr size_t RING_SIZE = 64 * KIB;
-constexpr size_t BOUNCE_SIZE = 256 * KIB;
-constexpr size_t TRANSIENT_PIN_MIN = 128 * KIB;	   /* From here, registering a buffer costs less than copying it. */
-constexpr uint64_t FIRST_IOVA = (uint64_t)1 << 32; /* Above the rings, which start at 0. */
-constexpr uint64_t IOVA_STEP = 2 * MIB;		   /* Keeps huge pages huge for the NIC. */
-
-static size_t control_size()
-{
-	return align_up((UPDATE_SLOTS + 1) * sizeof(struct update), page_size());
-}
-
-static size_t smallest_channel()
-{
-	return 3 * align_up(RING_SIZE_MIN, page_size()) + control_size();
-}
-
-static void report_unpinned(struct verbs_path *path, const char *what, size_t length, const char *consequence)
-{
-	bool refused = errno == ENOMEM || errno == EPERM;
-	system_fault("pin it");
-	struct rlimit memlock;
-	bool limited = refused && !getrlimit(RLIMIT_MEMLOCK, &memlock) && memlock.rlim_cur != RLIM_INFINITY;
-	host_log(path->path.host, atomic_exchange(&path->warned, true) ? LOG_DEBUG : LOG_WARN,
-		 "verbs: %s of %zu bytes %s: %s%s", what, length, consequence, last_cause(),
-		 limited ? "; raise RLIMIT_MEMLOCK (ulimit -l)" : "");
-}
-
-static void hold_back_memlock(struct verbs_path *path)
-{
-	for (unsigned i = 0; i < HELD_BACK_PIECES && path->held_back_pages; i++)
-		path->held_back[i] =
-			path->held_back[i] ?: ibv_reg_mr(path->domain, path->held_back_pages, smallest_channel(), 0);
-}
-
-static bool free_held_back_piece(struct verbs_path *path)
-{
-	for (unsigned i = 0; i < HELD_BACK_PIECES; i++) {
-		if (path->held_back[i]) {
-			ibv_dereg_mr(path->held_back[i]);
-			path->held_back[i] = nullptr;
-			return true;
-		}
-	}
-	return false;
-}
-
-void pins_open(struct verbs_path *path)
-{
-	pthread_mutex_init(&path->lock, nullptr);
-	path->next_iova = FIRST_IOVA;
-	path->held_back_pages = aligned_alloc(page_size(), smallest_channel());
-	hold_back_memlock(path);
-}
-
-void pins_close(struct verbs_path *path)
-{
-	while (free_held_back_piece(path))
-		;
-	free(path->held_back_pages);
-	for (struct pin *pin; (pin = path->free_pins); free(pin))
-		path->free_pins = pin->next_free;
-}
-
-static void buffers_free(struct verbs_channel *verbs)
-{
-	if (verbs->inbound_mr)
-		ibv_dereg_mr(verbs->inbound_mr);
-	if (verbs->local_mr)
-		ibv_dereg_mr(verbs->local_mr);
-	if (verbs->inbound) {
-		munmap(verbs->inbound, verbs->memory_size);
-		atomic_fetch_sub(&verbs->path->buffer_bytes, verbs->memory_size);
-	}
-	verbs->inbound_mr = verbs->local_mr = nullptr;
-	verbs->inbound = nullptr;
-}
-
-/* The inbound ring is all that the peer can reach, and it doubles as the target of a flush's READ. */
-static bool buffers_try(struct verbs_channel *verbs, size_t ring_size, size_t bounce_size)
-{
-	size_t ring_span = align_up(ring_size, page_size()), bounce_span = align_up(bounce_size, page_size());
-	size_t size = 2 * ring_span + bounce_span + control_size();
-	char *memory = map_private(size);
-	if (!memory)
-		return false;
-	madvise(memory, size, MADV_DONTFORK);
-	verbs->inbound = memory;
-	verbs->memory_size = size;
-	atomic_fetch_add(&verbs->path->buffer_bytes, size);
-	verbs->outbound = (struct ring){.bytes = memory + ring_span, .size = ring_size};
-	verbs->bounce = (struct ring){.bytes = memory + 2 * ring_span, .size = bounce_size};
-	verbs->receives = (struct update *)(verbs->bounce.bytes + bounce_span);
-	verbs->scratch = (char *)(verbs->receives + UPDATE_SLOTS);
-	struct ibv_pd *domain = verbs->path->domain;
-	verbs->local_mr = ibv_reg_mr(domain, memory + ring_span, size - ring_span, sink_access(verbs->path));
-	verbs->inbound_mr =
-		!verbs->local_mr
-			? nullptr
-			: ibv_reg_mr_iova(domain, memory, ring_size, 0,
-					  IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ);
-	if (verbs->inbound_mr)
-		return true;
-	int code = errno;
-	buffers_free(verbs);
-	errno = code;
-	return false;
-}
-
-/* Full-sized buffers may use up only the first quarter of RLIMIT_MEMLOCK, so that many more small ones still fit. */
-static bool has_headroom(struct verbs_path *path)
-{
-	struct rlimit limit;
-	struct __user_cap_data_struct capabilities[_LINUX_CAPABILITY_U32S_3] = {};
-	syscall(SYS_capget, &(struct __user_cap_header_struct){.version = _LINUX_CAPABILITY_VERSION_3}, capabilities);
-	bool exempt = capabilities[0].effective >> CAP_IPC_LOCK & 1;
-	if (exempt || getrlimit(RLIMIT_MEMLOCK, &limit) || atomic_load(&path->buffer_bytes) <= limit.rlim_cur / 4)
-		return true;
-	errno = ENOMEM;
-	return false;
-}
-
-int buffers_open(struct verbs_channel *verbs)
-{
-	struct verbs_path *path = verbs->path;
-	if (has_headroom(path) && buffers_try(verbs, RING_SIZE, verbs->owner ? RING_SIZE_MIN : BOUNCE_SIZE))
-		return 0;
-	report_unpinned(path, "a connection's buffer", RING_SIZE, "is cut down, which is slower");
-	pthread_mutex_lock(&path->lock);
-	bool pinned;
-	while (!(pinned = buffers_try(verbs, RING_SIZE_MIN, RING_SIZE_MIN)) && free_held_back_piece(path))
-		;
-	pthread_mutex_unlock(&path->lock);
-	return pinned ? 0 : fault(ENOBUFS, "cannot pin a connection's buffers; raise RLIMIT_MEMLOCK (ulimit -l)");
-}
-
-void buffers_close(struct verbs_channel *verbs)
-{
-	pthread_mutex_lock(&verbs->path->lock);
-	buffers_free(verbs);
-	hold_back_memlock(verbs->path);
-	pthread_mutex_unlock(&verbs->path->lock);
-}
+constexpr size_t TRANSIENT_PIN_MIN = 128 * KIB; /* From here, registering a buffer costs less than copying it. */
+constexpr size_t REGISTRATION_COST = 8 * MIB;	/* In bytes of a parent that are worth pinning to save one. */
 
 /* Ranges that overlap are equal. */
 static int compare_ranges(const void *left_pin, const void *right_pin)
@@ -161,35 +15,6 @@ static int compare_ranges(const void *left_pin, const void *right_pin)
 	if ((uintptr_t)left->address + left->length <= (uintptr_t)right->address)
 		return -1;
 	return (uintptr_t)right->address + right->length <= (uintptr_t)left->address;
-}
-
-/* Under the path's lock. */
-static struct pin *pin_new(struct verbs_path *path, char *address, size_t length, bool retired)
-{
-	struct pin *pin = path->free_pins ?: calloc(1, sizeof(*pin));
-	if (!pin)
-		return nullptr;
-	path->free_pins = pin->next_free;
-	pin->address = address;
-	pin->length = length;
-	pin->unpinnable = pin->indexed = false;
-	store_relaxed(&pin->retired, retired);
-	store_release(&pin->holders, 1); /* Pairs with pin_hold. */
-	return pin;
-}
-
-void pin_release(struct verbs_path *path, struct pin *pin)
-{
-	if (atomic_fetch_sub(&pin->holders, 1) != 1)
-		return;
-	defer_cancellation();
-	struct ibv_mr *local = atomic_exchange(&pin->local, nullptr);
-	if (local)
-		ibv_dereg_mr(local);
-	pthread_mutex_lock(&path->lock);
-	pin->next_free = path->free_pins;
-	path->free_pins = pin;
-	pthread_mutex_unlock(&path->lock);
 }
 
 /* Fails if the pin is free. */
@@ -201,42 +26,156 @@ static bool pin_hold(struct pin *pin)
 	return holders;
 }
 
-struct pin *verbs_pin_open(struct path *generic, char *address, size_t length)
+static struct pin *pin_new(struct verbs_path *path, char *address, size_t length, struct pin *parent, bool indexed)
 {
-	struct verbs_path *path = verbs_path_of(generic);
 	pthread_mutex_lock(&path->lock);
-	struct pin *pin = pin_new(path, address, length, false);
-	if (pin && length > P2PRMA_COPY_MAX) {
-		struct pin **found = tsearch(pin, &path->pins, compare_ranges);
+	struct pin *pin = path->free_pins;
+	if (pin) {
+		path->free_pins = pin->next_free;
+	} else if ((pin = malloc(sizeof(*pin)))) {
+		*pin = (struct pin){
+			.retired = true, .registering = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER};
+	}
+	if (pin) {
+		pin->address = address;
+		pin->length = length;
+		pin->parent =
+			parent && parent->parent && !load_relaxed(&parent->parent->retired) ? parent->parent : parent;
+		if (pin->parent)
+			pin_hold(pin->parent);
+		store_relaxed(&pin->benefit, 0);
+		struct pin **found = indexed ? tsearch(pin, &path->pins, compare_ranges) : nullptr;
 		pin->indexed = found && *found == pin;
+		store_release(&pin->holders, 1); /* Pairs with pin_hold. */
 	}
 	pthread_mutex_unlock(&path->lock);
 	return pin;
 }
 
-bool verbs_pin_expose(struct path *generic, struct pin *pin, unsigned rights, struct target *target)
+struct pin *verbs_pin_open(struct path *path, char *address, size_t length, struct pin *parent, bool is_region)
+{
+	struct pin *pin = pin_new(verbs_path_of(path), address, length, parent, is_region && length > P2PRMA_COPY_MAX);
+	if (pin)
+		atomic_store(&pin->retired, false); /* Pairs with find_local. */
+	return pin;
+}
+
+void pin_release(struct verbs_path *path, struct pin *pin)
+{
+	for (struct pin *parent; pin && atomic_fetch_sub(&pin->holders, 1) == 1; pin = parent) {
+		defer_cancellation();
+		for (struct registration *local = atomic_exchange(&pin->local, nullptr), *next; local; local = next) {
+			next = local->next;
+			deregister(local->device, local->mr);
+			free(local);
+		}
+		parent = pin->parent;
+		pthread_mutex_lock(&path->lock);
+		pin->next_free = path->free_pins;
+		path->free_pins = pin;
+		pthread_mutex_unlock(&path->lock);
+	}
+}
+
+void pins_close(struct verbs_path *path)
+{
+	for (struct pin *pin; (pin = path->free_pins); free(pin))
+		path->free_pins = pin->next_free;
+	free(path->exported);
+}
+
+static struct registration *registration_on(struct registration *list, const struct device *device)
+{
+	while (list && list->device != device)
+		list = list->next;
+	return list;
+}
+
+/* Pinning faults every page in, so a large parent is left alone until its children's own registrations cost as much. */
+static bool is_worth_pinning(struct pin *parent, size_t child_length, const struct device *device)
+{
+	if (!parent || parent->length > device->path->memlock / 4)
+		return false;
+	if (load_relaxed(&parent->benefit) < parent->length)
+		atomic_fetch_add(&parent->benefit, MAX(child_length, REGISTRATION_COST));
+	return load_relaxed(&parent->benefit) >= parent->length;
+}
+
+static bool open_window(struct pin *pin, struct registration *exposed, unsigned access)
+{
+	const struct device *device = exposed->device;
+	if (!pin->parent || !load_relaxed(&device->has_windows) ||
+	    (device->checks_window_bounds && !is_worth_pinning(pin->parent, pin->length, device)))
+		return false;
+	pthread_mutex_lock(&pin->parent->registering);
+	bool opened = !load_relaxed(&pin->parent->retired) && window_open(pin, exposed, access);
+	pthread_mutex_unlock(&pin->parent->registering);
+	return opened;
+}
+
+/* Under `registering`. Signals and updates land in strictly ordered memory, so they can't overtake the data. */
+static const struct registration *expose(struct pin *pin, struct device *device)
+{
+	struct registration *exposed = registration_on(pin->exposed, device);
+	if (exposed || !pin->rights || !pin->length || !(exposed = malloc(sizeof(*exposed))))
+		return exposed;
+	*exposed = (struct registration){.next = pin->exposed, .device = device};
+	unsigned access = (pin->rights & P2PRMA_READ ? IBV_ACCESS_REMOTE_READ : 0) |
+			  (pin->rights & P2PRMA_WRITE ? IBV_ACCESS_REMOTE_WRITE : 0);
+	if (!open_window(pin, exposed, access)) {
+		access |= IBV_ACCESS_RELAXED_ORDERING | (pin->rights & P2PRMA_WRITE ? IBV_ACCESS_LOCAL_WRITE : 0);
+		exposed->mr = register_for_peers(device, pin->address, pin->length, access, &exposed->address);
+		if (!exposed->mr) {
+			report_unpinned(device->path, "a region", pin->length, "is served by this process's CPU");
+			free(exposed);
+			return nullptr;
+		}
+		exposed->rkey = exposed->mr->rkey;
+		store_relaxed(&pin->benefit, pin->length);
+	}
+	pthread_mutex_lock(&pin->lock);
+	pin->exposed = exposed;
+	pthread_mutex_unlock(&pin->lock);
+	return exposed;
+}
+
+static bool enter_export(struct verbs_path *path, struct pin *pin, uint32_t index)
+{
+	pthread_mutex_lock(&path->lock);
+	size_t count = 2 * (size_t)index + 16;
+	struct pin **grown = index < path->exported_count ? nullptr : reallocarray(path->exported, count, sizeof(pin));
+	if (grown) {
+		path->exported = grown;
+		while (path->exported_count < count)
+			grown[path->exported_count++] = nullptr;
+	}
+	bool entered = index < path->exported_count;
+	if (entered)
+		path->exported[index] = pin;
+	pthread_mutex_unlock(&path->lock);
+	return entered;
+}
+
+bool verbs_pin_expose(struct path *generic, struct pin *pin, struct slot *slot, struct target *target)
 {
 	defer_cancellation();
 	struct verbs_path *path = verbs_path_of(generic);
-	pthread_mutex_lock(&path->lock);
-	if (!pin->exposed && rights && pin->length) {
-		/* A NIC may hand out a released rkey again, but no address here is ever used twice. */
-		pin->iova = path->next_iova + (uintptr_t)pin->address % IOVA_STEP;
-		unsigned access = (rights & P2PRMA_READ ? IBV_ACCESS_REMOTE_READ : 0) |
-				  (rights & P2PRMA_WRITE ? IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE : 0);
-		pin->exposed = ibv_reg_mr_iova(path->domain, pin->address, pin->length, pin->iova, access);
-		if (pin->exposed)
-			path->next_iova = align_up(pin->iova + pin->length, IOVA_STEP);
-		else
-			report_unpinned(path, "a region", pin->length, "is served by this process's CPU");
+	pthread_mutex_lock(&pin->registering);
+	if (!pin->slot && enter_export(path, pin, target->slot)) {
+		pthread_mutex_lock(&pin->lock);
+		pin->slot = slot;
+		pin->key = target->key;
+		pin->rights = load_relaxed(&slot->flags) & RIGHTS_MASK;
+		pthread_mutex_unlock(&pin->lock);
 	}
-	bool exposed = pin->exposed;
+	bool all_ask = load_relaxed(&path->home->failed); /* No connection can use the keys in a handle. */
+	const struct registration *exposed = pin->slot && !all_ask ? expose(pin, path->home) : nullptr;
 	if (exposed) {
-		target->address = pin->iova;
-		target->rkey = pin->exposed->rkey;
+		target->address = exposed->address;
+		target->rkey = exposed->rkey;
 	}
-	pthread_mutex_unlock(&path->lock);
-	return exposed;
+	pthread_mutex_unlock(&pin->registering);
+	return exposed || all_ask;
 }
 
 bool verbs_pin_close(struct path *generic, struct pin *pin)
@@ -249,69 +188,131 @@ bool verbs_pin_close(struct path *generic, struct pin *pin)
 		tdelete(pin, &path->pins, compare_ranges);
 	pin->indexed = false;
 	pthread_mutex_unlock(&path->lock);
-	if (pin->exposed && ibv_dereg_mr(pin->exposed))
-		return false;
-	pin->exposed = nullptr;
-	pin_release(path, pin);
-	return true;
+	pthread_mutex_lock(&pin->registering);
+	pthread_mutex_lock(&pin->lock);
+	cells_revoke(pin);
+	pin->slot = nullptr;
+	pthread_mutex_unlock(&pin->lock);
+	for (struct registration *exposed; (exposed = pin->exposed); free(exposed)) {
+		if (!(exposed->window ? window_close(exposed->window) : deregister(exposed->device, exposed->mr)))
+			break;
+		pin->exposed = exposed->next;
+	}
+	backings_close(pin);
+	bool closed = !pin->exposed;
+	pthread_mutex_unlock(&pin->registering);
+	if (closed)
+		pin_release(path, pin);
+	return closed;
 }
 
-/* Read-only memory can still be a source. */
-static void register_local(struct verbs_path *path, struct pin *pin, bool writable)
-{
-	defer_cancellation();
-	struct ibv_mr *local =
-		writable ? ibv_reg_mr(path->domain, pin->address, pin->length, sink_access(path)) : nullptr;
-	pin->writable = local;
-	if (!local && (!writable || errno == EFAULT))
-		local = ibv_reg_mr(path->domain, pin->address, pin->length, 0);
-	pin->unpinnable = !local;
-	if (!local)
-		report_unpinned(path, "a local buffer", pin->length, "is copied");
-	store_release(&pin->local, local); /* Pairs with pin_serves. */
-}
-
-/* Takes a held pin, and lets it go unless it will do. */
-static bool pin_serves(struct verbs_path *path, struct pin *pin, const char *address, size_t length, bool written)
-{
-	if (!atomic_load(&pin->retired) && load_acquire(&pin->local) && (pin->writable || !written) &&
-	    range_fits((uintptr_t)address - (uintptr_t)pin->address, length, pin->length))
-		return true;
-	pin_release(path, pin);
-	return false;
-}
-
-static struct pin *hold_region(struct verbs_path *path, char *address, size_t length)
+/* It may since have become another region's, so the caller checks the key. */
+static struct pin *exported_in(struct verbs_path *path, uint32_t slot)
 {
 	pthread_mutex_lock(&path->lock);
-	struct pin **found = tfind(&(struct pin){.address = address, .length = length}, &path->pins, compare_ranges);
-	struct pin *pin = found && pin_hold(*found) ? *found : nullptr;
-	if (pin && !load_relaxed(&pin->local) && !pin->unpinnable)
-		register_local(path, pin, true);
+	struct pin *pin = slot < path->exported_count ? path->exported[slot] : nullptr;
 	pthread_mutex_unlock(&path->lock);
 	return pin;
 }
 
-struct pin *pin_acquire(struct verbs_channel *verbs, char *address, size_t length, bool written)
+void region_look_up(struct device *device, struct region_facts *facts, struct grant_of_cell *grant)
+{
+	*facts = (struct region_facts){.key = facts->key, .slot = facts->slot};
+	struct pin *pin = exported_in(device->path, facts->slot);
+	if (!pin)
+		return;
+	pthread_mutex_lock(&pin->lock);
+	if (pin->slot && pin->key == facts->key) {
+		const struct registration *exposed = registration_on(pin->exposed, device);
+		facts->is_live = true;
+		if (exposed) {
+			facts->address = exposed->address;
+			facts->length = pin->length;
+			facts->rights = pin->rights;
+			facts->rkey = exposed->rkey;
+		}
+		if (grant)
+			cell_grant(grant, pin);
+	}
+	pthread_mutex_unlock(&pin->lock);
+}
+
+void region_expose(struct device *device, uint32_t slot, uint64_t key)
+{
+	struct pin *pin = exported_in(device->path, slot);
+	if (!pin)
+		return;
+	pthread_mutex_lock(&pin->registering);
+	if (pin->slot && pin->key == key)
+		expose(pin, device);
+	pthread_mutex_unlock(&pin->registering);
+}
+
+/* Read-only memory can still be a source. */
+static struct registration *register_local(struct pin *pin, struct device *device, bool may_be_sink, bool is_transient)
+{
+	defer_cancellation();
+	pthread_mutex_lock(&pin->registering);
+	struct registration *first = load_relaxed(&pin->local), *local = registration_on(first, device);
+	if (!local && (local = malloc(sizeof(*local)))) {
+		/* On iWARP a destination is open to peers. That is harmless only if they may write it anyway. */
+		may_be_sink &= !device->iwarp || is_transient || (pin->slot && pin->rights & P2PRMA_WRITE);
+		struct ibv_mr *mr = may_be_sink
+					    ? ibv_reg_mr(device->domain, pin->address, pin->length, sink_access(device))
+					    : nullptr;
+		*local = (struct registration){.next = first, .device = device, .mr = mr, .writable = mr};
+		if (!mr && (!may_be_sink || errno == EFAULT))
+			local->mr = ibv_reg_mr(device->domain, pin->address, pin->length, 0);
+		if (!local->mr)
+			report_unpinned(device->path, "a local buffer", pin->length, "is copied");
+		store_release(&pin->local, local); /* Pairs with find_local. */
+	}
+	pthread_mutex_unlock(&pin->registering);
+	return local;
+}
+
+/* Keeps a hold on the pin if it will do. */
+static bool find_local(struct pin *pin, struct device *device, const char *address, size_t length, bool written,
+		       uint32_t *lkey)
+{
+	if (!pin || !pin_hold(pin))
+		return false;
+	if (!atomic_load(&pin->retired) &&
+	    range_fits((uintptr_t)address - (uintptr_t)pin->address, length, pin->length)) {
+		const struct registration *local =
+			registration_on(load_acquire(&pin->local), device) ?: register_local(pin, device, true, false);
+		if (local && local->mr && (local->writable || !written)) {
+			*lkey = local->mr->lkey;
+			return true;
+		}
+	}
+	pin_release(device->path, pin);
+	return false;
+}
+
+struct pin *pin_acquire(struct verbs_channel *verbs, char *address, size_t length, bool written, uint32_t *lkey)
 {
 	struct verbs_path *path = verbs->path;
-	struct pin *pin = verbs->recent_pin;
-	if (pin && pin_hold(pin) && pin_serves(path, pin, address, length, written))
-		return pin;
-	pin = hold_region(path, address, length);
-	if (pin && pin_serves(path, pin, address, length, written))
-		return verbs->recent_pin = pin;
-	if (length < TRANSIENT_PIN_MIN)
-		return nullptr;
-
+	struct device *device = verbs->device;
+	if (find_local(verbs->recent_pin, device, address, length, written, lkey))
+		return verbs->recent_pin;
 	pthread_mutex_lock(&path->lock);
-	pin = pin_new(path, address, length, true);
+	struct pin **found = tfind(&(struct pin){.address = address, .length = length}, &path->pins, compare_ranges);
+	struct pin *pin = found ? *found : nullptr;
+	struct pin *parent = pin && is_worth_pinning(pin->parent, pin->length, device) ? pin->parent : nullptr;
 	pthread_mutex_unlock(&path->lock);
-	if (!pin)
+	if (find_local(parent, device, address, length, written, lkey))
+		return verbs->recent_pin = parent;
+	if (find_local(pin, device, address, length, written, lkey))
+		return verbs->recent_pin = pin;
+
+	if (length < TRANSIENT_PIN_MIN || !(pin = pin_new(path, address, length, nullptr, false)))
 		return nullptr;
-	register_local(path, pin, written);
-	if (!pin->unpinnable && (pin->writable || !written))
+	const struct registration *local = register_local(pin, device, written, true);
+	if (local && local->mr && (local->writable || !written)) {
+		*lkey = local->mr->lkey;
 		return pin;
+	}
 	pin_release(path, pin);
 	return nullptr;
 }
