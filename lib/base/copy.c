@@ -54,13 +54,11 @@ void copy_large(void *to, const void *from, size_t length)
 	memmove(to, from, length);
 }
 
-/* The CPU's own prefetcher starts afresh at each gap, so ask for the start of a row that is soon to come. */
 static always_inline_ void prefetch_row(const char *first, size_t stride, size_t width, size_t row, size_t rows)
 {
 	size_t ahead = row + 2;
 	if (stride != width && width >= 8 * CACHE_LINE && ahead < rows)
-		for (size_t at = 0; at < MIN(width, KIB); at += CACHE_LINE)
-			__builtin_prefetch(first + ahead * stride + at, 0, 2);
+		prefetch_start(first + ahead * stride, width);
 }
 
 void copy_many_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width, size_t rows)

@@ -14,6 +14,13 @@ void copy_many_rows(char *to, size_t to_stride, const char *from, size_t from_st
 /* Packs rows, writing straight to memory where the processor can. */
 void pack_past_caches(char *to, const char *from, size_t stride, size_t width, size_t rows);
 
+/* The CPU's own prefetcher starts afresh at each gap, so ask for the start of what is soon to be copied. */
+static always_inline_ void prefetch_start(const char *bytes, size_t length)
+{
+	for (size_t at = 0; at < MIN(length, KIB); at += CACHE_LINE)
+		__builtin_prefetch(bytes + at, 0, 2);
+}
+
 /* Covers unit..2*unit bytes with two moves. */
 static always_inline_ void copy_ends(char *to, const char *from, size_t length, size_t unit)
 {

@@ -7,13 +7,6 @@
 
 constexpr size_t PIECE_COST = 16; /* In bytes of a budget, beside its data. */
 
-/* The CPU's own prefetcher starts afresh at each piece. */
-static always_inline_ void prefetch_start(const char *bytes, size_t width)
-{
-	for (size_t at = 0; at < MIN(width, 8 * CACHE_LINE); at += CACHE_LINE)
-		__builtin_prefetch(bytes + at, 0, 2);
-}
-
 static always_inline_ size_t run_mapped_as(struct list *list, struct link *link, _Atomic uint64_t *hazard,
 					   size_t budget, unsigned action, unsigned type)
 {
@@ -34,16 +27,9 @@ static always_inline_ size_t run_mapped_as(struct list *list, struct link *link,
 			start = remote->mapped_start;
 			base = remote->mapped_base;
 		}
-		if (unlikely(!range_fits(at.piece->offset - start, tile.width, reach)))
+		if (unlikely(!range_fits(at.piece->offset - start, tile.width, reach) || tile.width > STEP_BYTES))
 			break;
-		if (unlikely(tile.width > COPY_INLINE_MAX)) {
-			if (tile.width > STEP_BYTES)
-				break;
-			if (at.piece + 1 < end && at.piece[1].remote == at.piece->remote) {
-				prefetch_start(at.piece[1].local, at.piece[1].count);
-				prefetch_start(base + at.piece[1].offset, at.piece[1].count);
-			}
-		}
+		list_prefetch(at.piece, end, base, action_has_source(action));
 		apply_mapped(&tile, base + at.piece->offset);
 		bytes += tile.width;
 		spent += tile.width + PIECE_COST;
@@ -89,8 +75,8 @@ static always_inline_ size_t serve_as(struct link *link, struct transfer *transf
 				break;
 			if (request_fetches(request))
 				list_expect_reply(list, at.piece);
-			else if (tile.width > COPY_INLINE_MAX && at.piece + 1 < end)
-				prefetch_start(at.piece[1].local, at.piece[1].count);
+			else
+				list_prefetch(at.piece, end, nullptr, true);
 			emit_request(link, &operation, &tile, request);
 			flags = REQUEST_CONTINUES;
 		}

@@ -81,6 +81,23 @@ static always_inline_ bool list_has_reply(const struct list *list, const p2prma_
 	return list->replied[number / 64] >> number % 64 & 1;
 }
 
+/*
+ * Scattered pages each cost a walk of the page tables, which one line fetched well ahead gets out of the way. `base` is
+ * the remote side's, if that is mapped. A piece in another region is only a needless prefetch.
+ */
+static always_inline_ void list_prefetch(const p2prma_piece *piece, const p2prma_piece *end, const char *base,
+					 bool local_is_source)
+{
+	if (end - piece <= 4)
+		return;
+	__builtin_prefetch(piece[4].local);
+	if (base)
+		__builtin_prefetch((const char *)((uintptr_t)base + piece[4].offset));
+	if (unlikely(piece[1].count > CACHE_LINE) && (local_is_source || base))
+		prefetch_start(local_is_source ? piece[1].local : (const char *)((uintptr_t)base + piece[1].offset),
+			       piece[1].count);
+}
+
 /* Calls function(..., action, type) with constants for the commonest two. */
 #define list_dispatch(list, function, ...)                                                                             \
 	((list)->type != P2PRMA_BYTE	? function(__VA_ARGS__, (list)->action, (list)->type)                          \

@@ -136,8 +136,8 @@ static const char *take_whole_pieces(struct link *link, const struct transfer *t
 	for (size_t size = type_size(list->type);
 	     piece < sent && request < transfer->end.requests && list_has_reply(list, piece) &&
 	     take_whole_reply(&in, end, request, piece->local, piece->count * size);
-	     piece++)
-		request++;
+	     piece++, request++)
+		list_prefetch(piece, sent, nullptr, false);
 	list->receiving.piece = piece;
 	link->acknowledged = request;
 	return in;

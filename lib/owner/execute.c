@@ -161,6 +161,20 @@ static always_inline_ void finish(struct session *session, struct request reques
 		session->asked = session->next;
 }
 
+/* Gets tend to come in runs, as bare headers. Whatever else lies ahead only gives a needless prefetch. */
+static void prefetch_next_gets(const struct session *session)
+{
+	const struct slot *slot = session->slot;
+	const char *in = session->channel->in;
+	if (channel_input(session->channel) < 4 * sizeof(struct request))
+		return;
+	struct request next = request_read(in), later = request_read(in + 3 * sizeof(struct request));
+	if (later.offset < slot->length)
+		__builtin_prefetch(slot->address + later.offset);
+	if (range_fits(next.offset, next.width, slot->length))
+		prefetch_start(slot->address + next.offset, next.width);
+}
+
 static always_inline_ void run(struct session *session, struct request request, struct request_rows shape,
 			       const char *data)
 {
@@ -185,6 +199,8 @@ static always_inline_ void run(struct session *session, struct request request, 
 	if (!bytes)
 		return;
 	char *target = session->slot->address + request.offset;
+	if (request.action == P2PRMA_GET && bytes > COPY_INLINE_MAX)
+		prefetch_next_gets(session);
 	if (request.action == P2PRMA_GET)
 		channel_pack(channel, tile.previous, target, tile.remote_stride, tile.width, tile.rows);
 	else
