@@ -12,7 +12,7 @@ enum {
 };
 
 /* The digits change with the messages or the list of workloads; the byte order shows in it too. */
-static const uint64_t protocol = 0x7032705065726602;
+static const uint64_t protocol = 0x7032705065726603;
 
 static struct mailbox {
 	uint64_t protocol;
