@@ -34,9 +34,9 @@ enum argument {
 enum cell_argument { CELL_TEST, CELL_SIZE, CELL_WINDOW, CELL_ARGUMENTS };
 
 /* A library that takes this long over one step has hung. */
-enum { WATCHDOG_S = 10 };
+constexpr int WATCHDOG_S = 10;
 /* A library that needs the owner's help waits this long for it in get-busy. */
-static const double computing_ns = 20e6;
+static constexpr double computing_ns = 20e6;
 
 static struct mailbox {
 	alignas(PAGE_BYTES) _Atomic uint64_t sent;
@@ -66,7 +66,7 @@ void pair_receive(void *message, size_t length, enum waiting waiting)
 }
 
 /* The watchdog sees to it. */
-void pair_check_alive(void)
+void pair_check_alive()
 {
 }
 
@@ -98,7 +98,7 @@ const struct workload *const workloads[] = {
 	nullptr,
 };
 
-static double line_ns(void)
+static double line_ns()
 {
 	const struct job job = job_for(0, 0, 0);
 	struct result result = session_time(session_warm_up(&job, (struct effort){.duration_ns = 2e5}));

@@ -3,8 +3,7 @@
  * What a task runtime needs from a library: short messages, and buffers that go from the origin to the owner. Buffers
  * are numbered from 0, and at most a window of them is under way. Every failure ends the process with a message.
  */
-#ifndef PERF_ENGINE_H
-#define PERF_ENGINE_H
+#pragma once
 
 #include "workloads/buffers.h"
 
@@ -29,7 +28,7 @@ struct runtime {
 };
 
 void engine_open(const struct runtime *user);
-void engine_close(void);
+void engine_close();
 void engine_send(const struct message *message, size_t length);
 /* Into memory that the owner has had ready, and names with engine_expect(). */
 void engine_deliver(uint64_t number, unsigned char *source);
@@ -37,6 +36,4 @@ void engine_expect(uint64_t number);
 /* Tells the owner of a buffer, which its engine then fetches. */
 void engine_offer(uint64_t number, unsigned char *source);
 /* Never waits. Returns whether anything happened. */
-bool engine_poll(void);
-
-#endif
+bool engine_poll();

@@ -5,7 +5,8 @@
 
 #include "adapters/rma.h"
 
-enum { COMPLETIONS_HELD = 8192, COMPLETIONS_AT_ONCE = 64 };
+constexpr int COMPLETIONS_HELD = 8192;
+constexpr int COMPLETIONS_AT_ONCE = 64;
 
 struct fabric_link fabric;
 static struct fi_info *provider;
@@ -13,7 +14,7 @@ static struct fid_fabric *network;
 static struct fid_domain *domain;
 static struct fid_av *addresses;
 
-void fabric_reap(void)
+void fabric_reap()
 {
 	struct fi_cq_data_entry entries[COMPLETIONS_AT_ONCE];
 	ssize_t count = fi_cq_read(fabric.completions, entries, COMPLETIONS_AT_ONCE);
@@ -28,7 +29,7 @@ void fabric_reap(void)
 	}
 }
 
-const char *rma_version(void)
+const char *rma_version()
 {
 	static char text[32];
 
@@ -37,7 +38,7 @@ const char *rma_version(void)
 }
 
 /* FI_PROVIDER chooses among them. */
-static void find_provider(void)
+static void find_provider()
 {
 	struct fi_info *wanted = fi_allocinfo();
 
@@ -79,7 +80,7 @@ void rma_open(enum memory memory)
 		must(-FI_EADDRNOTAVAIL);
 }
 
-void rma_close(void)
+void rma_close()
 {
 	struct fid_cq *completions = fabric.completions;
 

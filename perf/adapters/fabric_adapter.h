@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-#ifndef PERF_FABRIC_ADAPTER_H
-#define PERF_FABRIC_ADAPTER_H
+#pragma once
 
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_rma.h>
@@ -19,7 +18,7 @@ extern struct fabric_link {
 } fabric;
 
 /* Reads completions: of my own operations, and of the other side's signals. */
-void fabric_reap(void);
+void fabric_reap();
 
 static inline void must(ssize_t status)
 {
@@ -37,7 +36,7 @@ static inline bool fabric_refused(ssize_t status)
 	return false;
 }
 
-static inline void rma_progress(void)
+static inline void rma_progress()
 {
 	if (fabric.completions)
 		fabric_reap();
@@ -102,5 +101,3 @@ static inline void rma_wait_signal(rma_region, uint64_t sequence)
 	while (fabric.signals < sequence)
 		fabric_reap();
 }
-
-#endif

@@ -6,7 +6,7 @@
 MPI_Win mpi_window;
 static bool dynamic;
 
-const char *rma_version(void)
+const char *rma_version()
 {
 	static char text[MPI_MAX_LIBRARY_VERSION_STRING];
 	int length;
@@ -26,7 +26,7 @@ void rma_open(enum memory memory)
 	}
 }
 
-void rma_close(void)
+void rma_close()
 {
 	MPI_Win_unlock_all(mpi_window);
 	MPI_Win_free(&mpi_window);

@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* One window in a passive epoch for the whole run. MPI's default error handler makes every failure fatal. */
-#ifndef PERF_MPI_ADAPTER_H
-#define PERF_MPI_ADAPTER_H
+#pragma once
 
 #include <mpi.h>
 
@@ -14,7 +13,7 @@ typedef struct {
 extern MPI_Win mpi_window;
 
 /* MPI has no call for progress alone; a probe drives it. */
-static inline void rma_progress(void)
+static inline void rma_progress()
 {
 	int found;
 
@@ -64,5 +63,3 @@ static inline void rma_wait_signal(rma_region region, uint64_t sequence)
 	while (__atomic_load_n((uint64_t *)(region + RMA_FLAG_OFFSET), __ATOMIC_ACQUIRE) < sequence)
 		rma_progress();
 }
-
-#endif

@@ -25,7 +25,7 @@ void engine_open(const struct runtime *user)
 	}
 }
 
-void engine_close(void)
+void engine_close()
 {
 	for (struct listener *each = listeners; each < listeners + runtime.window; each++) {
 		MPI_Cancel(&each->request);
@@ -65,7 +65,7 @@ static bool is_over(MPI_Request *request, MPI_Status *status)
 	return over;
 }
 
-bool engine_poll(void)
+bool engine_poll()
 {
 	const uint64_t before = heard + finished;
 	struct listener *next;

@@ -11,7 +11,7 @@ p2prma_queue *rma_queue;
 	errx(EXIT_FAILURE, "%s", p2prma_last_error());
 }
 
-const char *rma_version(void)
+const char *rma_version()
 {
 	return p2prma_version();
 }
@@ -22,7 +22,7 @@ void rma_open(enum memory)
 	must(p2prma_queue_open(rma_context, &rma_queue));
 }
 
-void rma_close(void)
+void rma_close()
 {
 	must(p2prma_context_close(rma_context));
 }

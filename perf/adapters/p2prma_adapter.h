@@ -1,12 +1,11 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-#ifndef PERF_P2PRMA_ADAPTER_H
-#define PERF_P2PRMA_ADAPTER_H
+#pragma once
 
 #include <errno.h>
 #include <p2prma.h>
 
 /* How long a wait lasts before it asks whether the other process is still there. */
-enum { PATIENCE_MS = 1000 };
+constexpr int PATIENCE_MS = 1000;
 
 typedef p2prma_region *rma_region;
 typedef struct {
@@ -41,7 +40,7 @@ static inline void rma_pool_free(void *data)
 	p2prma_memory_free(rma_context, data);
 }
 
-static inline void rma_progress(void)
+static inline void rma_progress()
 {
 	p2prma_progress(rma_context);
 }
@@ -83,5 +82,3 @@ static inline void rma_wait_signal(rma_region region, uint64_t sequence)
 		pair_check_alive();
 	must(status);
 }
-
-#endif

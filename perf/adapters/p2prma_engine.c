@@ -23,7 +23,7 @@ void engine_open(const struct runtime *user)
 	runtime = *user;
 }
 
-void engine_close(void)
+void engine_close()
 {
 }
 
@@ -32,7 +32,7 @@ static struct slot *slot_of(uint64_t number)
 	return &slots[number % ENGINE_WINDOW_MAX];
 }
 
-static bool take_completions(void)
+static bool take_completions()
 {
 	p2prma_completion done[TAKEN_AT_ONCE];
 	const int count = must(p2prma_queue_poll(rma_queue, done, TAKEN_AT_ONCE, 0));
@@ -122,7 +122,7 @@ static void dispatch(const struct message *message, size_t length)
 	}
 }
 
-bool engine_poll(void)
+bool engine_poll()
 {
 	p2prma_notice notices[TAKEN_AT_ONCE];
 	const bool completed = incomplete && take_completions();

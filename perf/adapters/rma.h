@@ -4,8 +4,7 @@
  * rma_region and rma_remote, and the inline functions below: nothing stands between a timed loop and the library.
  * Every failure ends the process with a message.
  */
-#ifndef PERF_RMA_H
-#define PERF_RMA_H
+#pragma once
 
 #include <err.h>
 #include <stdint.h>
@@ -16,7 +15,7 @@
 enum memory { MEMORY_ALLOCATED, MEMORY_REGISTERED, MEMORY_SHARED, MEMORY_POOL, MEMORY_KINDS };
 
 /* Where in the main region a library without signals of its own keeps a flag. */
-enum { RMA_FLAG_OFFSET = 128 };
+constexpr int RMA_FLAG_OFFSET = 128;
 
 /* All that the other side needs to reach a region. */
 struct rma_key {
@@ -32,9 +31,9 @@ struct rma_key {
 #define rma_pool_free free
 #endif
 
-const char *rma_version(void);
+const char *rma_version();
 void rma_open(enum memory memory);
-void rma_close(void);
+void rma_close();
 
 /* Returns the region's memory: data, or for MEMORY_ALLOCATED the library's own. */
 void *rma_expose(rma_region *region, enum memory memory, void *data, size_t length, struct rma_key *key);
@@ -43,7 +42,7 @@ void rma_import(rma_remote *remote, const struct rma_key *key);
 void rma_release(rma_remote *remote);
 
 /* NOLINTBEGIN(readability-redundant-declaration): the compiler holds each adapter to these. */
-static inline void rma_progress(void);
+static inline void rma_progress();
 static inline void rma_put(rma_remote remote, size_t offset, const void *source, size_t length);
 static inline void rma_get(rma_remote remote, size_t offset, void *destination, size_t length);
 static inline void rma_flush(rma_remote remote);
@@ -54,5 +53,3 @@ static inline void rma_put_signal(rma_remote remote, size_t offset, const void *
 				  uint64_t sequence);
 static inline void rma_wait_signal(rma_region region, uint64_t sequence);
 /* NOLINTEND(readability-redundant-declaration) */
-
-#endif

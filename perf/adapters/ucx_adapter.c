@@ -7,7 +7,7 @@ ucp_worker_h ucx_worker;
 ucp_ep_h ucx_endpoint;
 static ucp_context_h context;
 
-const char *rma_version(void)
+const char *rma_version()
 {
 	return ucp_get_version_string();
 }
@@ -43,7 +43,7 @@ void rma_open(enum memory)
 	pair_meet();
 }
 
-void rma_close(void)
+void rma_close()
 {
 	ucx_await(ucp_ep_close_nbx(ucx_endpoint, &ucx_defaults));
 	pair_meet();

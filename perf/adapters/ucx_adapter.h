@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-#ifndef PERF_UCX_ADAPTER_H
-#define PERF_UCX_ADAPTER_H
+#pragma once
 
 #include <ucp/api/ucp.h>
 
@@ -23,7 +22,7 @@ static inline void must(ucs_status_t status)
 		errx(EXIT_FAILURE, "UCX: %s", ucs_status_string(status));
 }
 
-static inline void rma_progress(void)
+static inline void rma_progress()
 {
 	if (ucx_worker)
 		ucp_worker_progress(ucx_worker);
@@ -95,5 +94,3 @@ static inline void rma_wait_signal(rma_region region, uint64_t sequence)
 	while (__atomic_load_n((uint64_t *)(region.data + RMA_FLAG_OFFSET), __ATOMIC_ACQUIRE) < sequence)
 		ucp_worker_progress(ucx_worker);
 }
-
-#endif

@@ -2,7 +2,7 @@
 /* Stands between the tool and the library, and spoils operations of one odd size without reporting a failure. */
 #include <p2prma.h>
 
-enum { SPOILT_SIZE = 200 };
+constexpr int SPOILT_SIZE = 200;
 
 #define WRAPPED(name)                                                                                                  \
 	typeof(name) __real_##name, __wrap_##name;                                                                     \

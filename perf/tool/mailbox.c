@@ -4,15 +4,13 @@
 
 #include "tool/tool.h"
 
-enum {
-	SPINS_PER_CLOCK_READ = 128,
-	YIELD_INTERVAL_NS = 100000,
-	/* A client that has claimed a server introduces itself at once. */
-	INTRODUCTION_WAITS = 30,
-};
+constexpr int SPINS_PER_CLOCK_READ = 128;
+constexpr int YIELD_INTERVAL_NS = 100000;
+/* A client that has claimed a server introduces itself at once. */
+constexpr int INTRODUCTION_WAITS = 30;
 
 /* The digits change with the messages or the list of workloads; the byte order shows in it too. */
-static const uint64_t protocol = 0x7032705065726603;
+static constexpr uint64_t protocol = 0x7032705065726603;
 
 static struct mailbox {
 	uint64_t protocol;
@@ -29,12 +27,12 @@ void pair_send(const void *message, size_t length)
 	rma_flush(other);
 }
 
-static bool message_waits(void)
+static bool message_waits()
 {
 	return p2prma_signal_read(region) > received;
 }
 
-void pair_check_alive(void)
+void pair_check_alive()
 {
 	int status = p2prma_put(other.queue, other.remote, 0, "", 0);
 
@@ -95,7 +93,7 @@ static void import_other(const p2prma_handle *handle)
 	must(p2prma_remote_import(rma_context, handle, &other.remote));
 }
 
-void mailbox_accept(void)
+void mailbox_accept()
 {
 	p2prma_handle client;
 	int waits = 0;

@@ -10,7 +10,7 @@
 #include "command.h"
 #include "tool/tool.h"
 
-enum { COUNTERS_MAX = 64 };
+constexpr int COUNTERS_MAX = 64;
 
 const struct workload *const workloads[] = {
 	&put_latency,	&get_latency,	&put_signal,  &fetch_add,	&get_from_busy,	  &notice_latency,

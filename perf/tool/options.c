@@ -20,7 +20,10 @@ enum {
 	OPTION_REGIONS,
 	OPTION_KIND
 };
-enum { THREADS_MAX = 256, REGIONS_MAX = 100000000, WINDOW_MAX = 1 << 20, SECONDS_MAX = 3600 };
+constexpr int THREADS_MAX = 256;
+constexpr int REGIONS_MAX = 100000000;
+constexpr int WINDOW_MAX = 1 << 20;
+constexpr int SECONDS_MAX = 3600;
 constexpr size_t ITERATIONS_MAX = (size_t)1 << 40;
 constexpr size_t SWEEP_END = 256 * MIB;
 

@@ -7,7 +7,8 @@
 
 #include "tool/tool.h"
 
-enum { SAMPLES_FOR_P99 = 100, JSON_DIGITS = 6 };
+constexpr int SAMPLES_FOR_P99 = 100;
+constexpr int JSON_DIGITS = 6;
 
 #define COLUMNS "%-15s %10s %6s %9s %9s %9s %9s %8s %9s %6s  %s"
 
@@ -65,7 +66,7 @@ static struct word word_for_time(double ns)
 	return ns >= 999.5 ? word_for_real(ns / 1e3, " us") : word_for_real(ns, " ns");
 }
 
-static void hide_progress(void)
+static void hide_progress()
 {
 	if (progress_shown)
 		fputs("\r\033[K", stderr);
@@ -73,7 +74,7 @@ static void hide_progress(void)
 }
 
 /* Rows show as they come, also through a pipe. */
-static void flush_output(void)
+static void flush_output()
 {
 	if (fflush(stdout) || ferror(stdout))
 		err(EXIT_FAILURE, "can't write the results");
@@ -158,7 +159,7 @@ static void print_table_row(const struct row *row)
 	tests_shown |= UINT64_C(1) << row->job.workload;
 }
 
-static void print_legend(void)
+static void print_legend()
 {
 	printf("\n# Times are for one operation. Reading the clock takes %.0f ns, so it is read once in each batch of\n"
 	       "# operations: p50 and p99 are over the batches' means, and p99 needs %d batches. The rates come from\n"
@@ -253,7 +254,7 @@ static json_t *pair_of(const size_t values[2])
 	return json_pack("{sIsI}", "origin", (json_int_t)values[ORIGIN], "owner", (json_int_t)values[OWNER]);
 }
 
-static void print_json(void)
+static void print_json()
 {
 	json_t *timed = json_object(), *document;
 
@@ -272,7 +273,7 @@ static void print_json(void)
 	json_decref(document);
 }
 
-void report_finish(void)
+void report_finish()
 {
 	if (settings->format == FORMAT_TABLE)
 		print_legend();

@@ -1,11 +1,10 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* p2prma-perf. Whatever fails prints its cause and exits. */
-#ifndef PERF_TOOL_H
-#define PERF_TOOL_H
+#pragma once
 
 #include "workloads/session.h"
 
-enum { LIST_MAX = 256 };
+constexpr int LIST_MAX = 256;
 
 struct list {
 	size_t count;
@@ -31,7 +30,7 @@ void parse_command_line(int argc, char **argv, struct settings *settings);
 
 /* The server's side: opens a mailbox and gives its handle; then waits for a client. */
 void mailbox_open(p2prma_handle *handle);
-void mailbox_accept(void);
+void mailbox_accept();
 /* The client's side. Returns the name of the path. */
 const char *mailbox_connect(const p2prma_handle *server);
 
@@ -46,6 +45,4 @@ void report_start(const struct settings *chosen, const char *path_taken);
 /* Says what is about to run, if standard error is a terminal. */
 void report_progress(const struct row *next, size_t done, size_t total);
 void report_row(const struct row *row);
-void report_finish(void);
-
-#endif
+void report_finish();

@@ -9,7 +9,7 @@
  * The span is a matrix two tiles wide on both sides, so that no tile is contiguous, and yet the tiles walk through the
  * same memory as a stream does.
  */
-enum { TILES_ACROSS = 2 };
+constexpr int TILES_ACROSS = 2;
 
 static size_t tiles_in(const struct job *job)
 {

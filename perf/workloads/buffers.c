@@ -76,7 +76,7 @@ void buffers_open(const struct layout *layout)
 	memset(buffers.sink, 0, capacity);
 }
 
-void buffers_close(void)
+void buffers_close()
 {
 	rma_release(&buffers.remote);
 	pair_meet();

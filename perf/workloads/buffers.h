@@ -4,8 +4,7 @@
  * never changes, and a sink that is zero between tests. Bytes move from a source to the other side's sink, so
  * whoever receives them can check them against its own source.
  */
-#ifndef PERF_BUFFERS_H
-#define PERF_BUFFERS_H
+#pragma once
 
 #include "adapters/rma.h"
 
@@ -13,13 +12,11 @@ constexpr size_t KIB = (size_t)1 << 10;
 constexpr size_t MIB = (size_t)1 << 20;
 constexpr size_t GIB = (size_t)1 << 30;
 
-enum {
-	COUNTER_OFFSET = 0,
-	MAILBOX_OFFSET = 1024,
-	PAGE_BYTES = 4096,
-	/* Bytes of the pattern this far apart always differ. */
-	PATTERN_SHIFT = 64,
-};
+constexpr int COUNTER_OFFSET = 0;
+constexpr int MAILBOX_OFFSET = 1024;
+constexpr int PAGE_BYTES = 4096;
+/* Bytes of the pattern this far apart always differ. */
+constexpr int PATTERN_SHIFT = 64;
 
 struct layout {
 	uint64_t memory;      /* enum memory */
@@ -40,7 +37,7 @@ extern const char *const memory_names[MEMORY_KINDS];
 
 /* Both sides call these together. */
 void buffers_open(const struct layout *layout);
-void buffers_close(void);
+void buffers_close();
 
 /* Whether the sink holds the source's bytes. Either way they are zero again. */
 bool buffers_take(size_t sink_offset, size_t source_offset, size_t length);
@@ -72,5 +69,3 @@ static inline size_t larger(size_t a, size_t b)
 {
 	return a > b ? a : b;
 }
-
-#endif

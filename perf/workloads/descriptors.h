@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* For the workloads that only p2prma runs, which post descriptors. */
-#ifndef PERF_DESCRIPTORS_H
-#define PERF_DESCRIPTORS_H
+#pragma once
 
 #include "workloads/workload.h"
 
@@ -16,5 +15,3 @@ static inline void submit(const p2prma_op *op)
 			must(failure.status);
 	must(status);
 }
-
-#endif

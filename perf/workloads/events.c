@@ -5,7 +5,8 @@
 #include "workloads/descriptors.h"
 #include "workloads/scatter.h"
 
-enum { TAKEN_AT_ONCE = 64, NOTICE_VARIETY = 251 };
+constexpr int TAKEN_AT_ONCE = 64;
+constexpr int NOTICE_VARIETY = 251;
 
 /* Returns how many it took, and takes their cookies off the sum. */
 static inline size_t take_completions(uintptr_t *cookie_sum)

@@ -30,7 +30,7 @@ static void insist(CUresult result, const char *doing)
 	errx(EXIT_FAILURE, "CUDA can't %s: %s", doing, text ?: "no reason given");
 }
 
-static void start(void)
+static void start()
 {
 	static void *library;
 	CUcontext context;

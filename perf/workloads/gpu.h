@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* CUDA's memory, on device 0. The driver is loaded at the first call, and any failure ends the process. */
-#ifndef PERF_GPU_H
-#define PERF_GPU_H
+#pragma once
 
 #include <p2prma.h>
 
@@ -14,5 +13,3 @@ void gpu_copy(void *to, const void *from, size_t length);
 void gpu_copy_by_kernel(void *to, const void *from, size_t length);
 /* Moves managed pages to the host, and waits for that. */
 void gpu_send_to_host(void *memory, size_t length);
-
-#endif

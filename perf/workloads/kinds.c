@@ -9,7 +9,7 @@
 #include "workloads/gpu.h"
 #include "workloads/session.h"
 
-enum { REFERENCE_COPIES = 8 };
+constexpr int REFERENCE_COPIES = 8;
 
 struct buffer {
 	p2prma_memory_kind kind;
@@ -64,13 +64,13 @@ static void copy(void *to, const void *from)
 		gpu_copy(to, from, mine.length);
 }
 
-static bool mine_has_the_pattern(void)
+static bool mine_has_the_pattern()
 {
 	copy(buffers.sink, mine.data);
 	return buffers_take(0, 0, mine.length);
 }
 
-static void import_theirs(void)
+static void import_theirs()
 {
 	struct rma_key key;
 
@@ -167,7 +167,7 @@ static bool check(bool put)
 KIND_WORKLOAD(put, P2PRMA_PUT)
 KIND_WORKLOAD(get, P2PRMA_GET)
 
-static double page_faults(void)
+static double page_faults()
 {
 	struct rusage usage;
 

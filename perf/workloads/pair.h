@@ -3,8 +3,7 @@
  * How the two processes of a run steer each other, outside the timed part. p2prma-perf implements it over p2prma, so
  * that a handle is all it needs; the comparison does so in shared memory, so that it is the same for every library.
  */
-#ifndef PERF_PAIR_H
-#define PERF_PAIR_H
+#pragma once
 
 #include <stddef.h>
 
@@ -13,7 +12,7 @@ enum side { ORIGIN, OWNER };
 /* What a process does until the next message comes. */
 enum waiting { WAIT_POLLING, WAIT_COMPUTING, WAIT_ASLEEP };
 
-enum { PAIR_MESSAGE_MAX = 4096 };
+constexpr int PAIR_MESSAGE_MAX = 4096;
 
 extern enum side pair_side;
 
@@ -22,7 +21,7 @@ void pair_send(const void *message, size_t length);
 void pair_receive(void *message, size_t length, enum waiting waiting);
 
 /* Ends this process if the other is gone. */
-void pair_check_alive(void);
+void pair_check_alive();
 
 /* Both sides call it. Neither returns until both have. */
 static inline void pair_swap(const void *mine, void *theirs, size_t length)
@@ -34,11 +33,9 @@ static inline void pair_swap(const void *mine, void *theirs, size_t length)
 		pair_send(mine, length);
 }
 
-static inline void pair_meet(void)
+static inline void pair_meet()
 {
 	char nothing = 0;
 
 	pair_swap(&nothing, &nothing, sizeof(nothing));
 }
-
-#endif

@@ -7,12 +7,12 @@
 #include "workloads/scatter.h"
 
 /* With fewer, whole pages and chunks swamp the figure for each. */
-enum { REGIONS_TO_WEIGH = 100000 };
+constexpr int REGIONS_TO_WEIGH = 100000;
 
 static p2prma_region **crowd;
 static rma_remote newest;
 
-static double resident_bytes(void)
+static double resident_bytes()
 {
 	FILE *file = fopen("/proc/self/statm", "re");
 	char line[128], *second_field;

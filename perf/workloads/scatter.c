@@ -3,7 +3,7 @@
 
 #include <sys/param.h>
 
-enum { PLACES_MAX = 1 << 16 };
+constexpr int PLACES_MAX = 1 << 16;
 
 struct scatter scatter;
 

@@ -3,8 +3,7 @@
  * Operations at random offsets. Both sides work out the same table of places, no two overlapping. A round takes the
  * next window of them, and operation k of every window uses slot k of the origin's packed buffer.
  */
-#ifndef PERF_SCATTER_H
-#define PERF_SCATTER_H
+#pragma once
 
 #include "workloads/workload.h"
 
@@ -31,5 +30,3 @@ static inline const uint32_t *scatter_wrap(const uint32_t *next)
 {
 	return next == scatter.offsets + scatter.count ? scatter.offsets : next;
 }
-
-#endif

@@ -7,15 +7,13 @@
 #include <sys/param.h>
 #include <time.h>
 
-enum {
-	/* A sample lasts this many readings of the clock, which so adds 2% at most. */
-	CLOCK_READS_PER_SAMPLE = 50,
-	SAMPLES_MAX = 1 << 20,
-	/* Rounds are timed at least this often, unless they are as slow as that. */
-	ROUNDS_MIN = 3,
-	SLOW_ROUND_NS = 100000000,
-	WARM_UP_SHARE = 8,
-};
+/* A sample lasts this many readings of the clock, which so adds 2% at most. */
+constexpr int CLOCK_READS_PER_SAMPLE = 50;
+constexpr int SAMPLES_MAX = 1 << 20;
+/* Rounds are timed at least this often, unless they are as slow as that. */
+constexpr int ROUNDS_MIN = 3;
+constexpr int SLOW_ROUND_NS = 100000000;
+constexpr int WARM_UP_SHARE = 8;
 
 enum verb { PIN, OPEN, PREPARE, RUN, CHECK, CLOSE, END };
 
@@ -39,7 +37,7 @@ struct findings findings;
 static struct job job;
 static uint64_t rounds_done;
 
-double now_ns(void)
+double now_ns()
 {
 	struct timespec now;
 
@@ -47,9 +45,10 @@ double now_ns(void)
 	return (double)now.tv_sec * 1e9 + (double)now.tv_nsec;
 }
 
-double clock_cost_ns(void)
+double clock_cost_ns()
 {
-	enum { TRIES = 8, READS = 64 };
+	constexpr int TRIES = 8;
+	constexpr int READS = 64;
 	static double cost = INFINITY;
 	static int tries;
 
@@ -63,7 +62,7 @@ double clock_cost_ns(void)
 	return cost;
 }
 
-[[gnu::constructor]] static void note_usable_cpus(void)
+[[gnu::constructor]] static void note_usable_cpus()
 {
 	sched_getaffinity(0, sizeof(usable_cpus), &usable_cpus);
 }
@@ -112,7 +111,7 @@ static void prepare(const struct job *next)
 }
 
 /* Returns the other side's figure for the cost of a region. */
-static double check(void)
+static double check()
 {
 	const struct workload *workload = workloads[job.workload];
 	const bool left_right = !workload->check || workload->check(&job, rounds_done);
@@ -134,14 +133,14 @@ static void answer(uint64_t rounds)
 	rounds_done += rounds;
 }
 
-static enum waiting owner_waits(void)
+static enum waiting owner_waits()
 {
 	enum waiting waiting = workloads[job.workload]->owner_waits;
 
 	return waiting == WAIT_POLLING && job.owner_sleeps ? WAIT_ASLEEP : waiting;
 }
 
-void session_serve(void)
+void session_serve()
 {
 	struct command command = {.verb = OPEN};
 
@@ -190,13 +189,13 @@ void session_open(const struct layout *layout)
 	buffers_open(layout);
 }
 
-void session_close(void)
+void session_close()
 {
 	tell((struct command){.verb = CLOSE});
 	buffers_close();
 }
 
-void session_end(void)
+void session_end()
 {
 	tell((struct command){.verb = END});
 }
@@ -230,7 +229,7 @@ static double run(struct plan plan, double *samples, bool gross)
 	return last - start;
 }
 
-static uint64_t operations_per_round(void)
+static uint64_t operations_per_round()
 {
 	return job.window * job.threads * (workloads[job.workload]->round_trip ? 2 : 1);
 }

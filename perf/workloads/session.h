@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* The origin decides what runs and times it; the owner does as it is told. */
-#ifndef PERF_SESSION_H
-#define PERF_SESSION_H
+#pragma once
 
 #include <sched.h>
 
@@ -28,9 +27,9 @@ struct result {
 	struct findings findings;
 };
 
-double now_ns(void);
+double now_ns();
 /* What one reading of the clock takes. */
-double clock_cost_ns(void);
+double clock_cost_ns();
 /* The CPUs that this process might use before any pinning. */
 extern cpu_set_t usable_cpus;
 /* Pins the calling thread. */
@@ -42,7 +41,7 @@ struct job job_for(size_t workload, size_t size, size_t window);
 int workload_named(const char *name);
 
 /* The owner's whole part. It returns after the origin's session_end(). */
-void session_serve(void);
+void session_serve();
 
 void session_pin_owner(int cpu);
 void session_open(const struct layout *layout);
@@ -50,7 +49,5 @@ void session_open(const struct layout *layout);
 struct plan session_warm_up(const struct job *next, struct effort effort);
 struct result session_time(struct plan plan);
 void session_check(struct result *result);
-void session_close(void);
-void session_end(void);
-
-#endif
+void session_close();
+void session_end();

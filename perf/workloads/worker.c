@@ -15,12 +15,12 @@ static pthread_t thread;
 static _Atomic uint64_t allowed, done;
 static _Atomic bool stopping;
 
-void nap(void)
+void nap()
 {
 	nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, nullptr);
 }
 
-static void compute(void)
+static void compute()
 {
 	for (uint64_t step = 0, value = 3; step < STEPS_IN_TASK; step++) {
 		value = value * value + step;
@@ -41,7 +41,7 @@ static void *work(void *)
 	return nullptr;
 }
 
-void worker_start(void)
+void worker_start()
 {
 	allowed = done = 0;
 	stopping = false;
@@ -50,7 +50,7 @@ void worker_start(void)
 		err(EXIT_FAILURE, "can't start the worker");
 }
 
-void worker_stop(void)
+void worker_stop()
 {
 	stopping = true;
 	pthread_join(thread, nullptr);

@@ -1,14 +1,16 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 /* A workload is a round that is repeated and timed: one operation, or a window of them and the flush that ends it. */
-#ifndef PERF_WORKLOAD_H
-#define PERF_WORKLOAD_H
+#pragma once
 
 #include "workloads/buffers.h"
 
 constexpr size_t SIZE_LIMIT = GIB;
 constexpr size_t DEFAULT_SPAN = 64 * MIB;
 
-enum { DEFAULT_SIZES = 2, SMALL_SIZE = 8, RATE_WINDOW = 256, STREAM_WINDOW = 16 };
+constexpr int DEFAULT_SIZES = 2;
+constexpr int SMALL_SIZE = 8;
+constexpr int RATE_WINDOW = 256;
+constexpr int STREAM_WINDOW = 16;
 
 /* One row of results. It travels to the owner as it is. */
 struct job {
@@ -65,7 +67,7 @@ extern const struct workload submit_rate, notice_latency, notice_rate, put_tile,
 	kernel_advised, put_list, get_list, put_pieces, get_pieces, wait_latency, wake_latency, pool_allocation,
 	heap_allocation;
 
-enum { KINDS = 4 };
+constexpr int KINDS = 4;
 extern const char *const kind_names[KINDS];
 
 /* Workloads count here what they find wrong while they run. Any of it fails the check. */
@@ -85,5 +87,3 @@ static inline void fit_window(struct job *job, size_t bytes_each)
 {
 	job->window = larger(1, smaller(job->window, job->span / bytes_each));
 }
-
-#endif

@@ -7,9 +7,9 @@ struct errand {
 	void *copy; /* In host memory. */
 };
 
-void cuda_start(void)
+void cuda_start()
 {
-	static _Thread_local bool started;
+	static thread_local bool started;
 	CUcontext context;
 	CUdevice device;
 
@@ -37,8 +37,8 @@ void *cuda_allocate(enum kind kind, size_t length)
 	if (kind == MANAGED)
 		check_ok(cuMemAllocManaged(&pointer, length, CU_MEM_ATTACH_GLOBAL));
 	else
-		check_ok(kind == POOL ? cuMemAllocAsync(&pointer, length, NULL) : cuMemAlloc(&pointer, length));
-	check_ok(cuStreamSynchronize(NULL));
+		check_ok(kind == POOL ? cuMemAllocAsync(&pointer, length, nullptr) : cuMemAlloc(&pointer, length));
+	check_ok(cuStreamSynchronize(nullptr));
 	return (void *)(uintptr_t)pointer;
 }
 
@@ -47,7 +47,7 @@ void cuda_copy(void *to, const void *from, size_t length)
 {
 	cuda_start();
 	check_ok(cuMemcpy((uintptr_t)to, (uintptr_t)from, length));
-	check_ok(cuStreamSynchronize(NULL));
+	check_ok(cuStreamSynchronize(nullptr));
 }
 
 static void run_in(struct peer *peer, p2prma_context *context, peer_function *function, struct errand *errand)
@@ -94,7 +94,7 @@ static void fill(struct peer *self, void *argument)
 
 unsigned char *buffer_fill(struct buffer *buffer, uint64_t seed)
 {
-	run_in(buffer->target.owner, NULL, fill, &(struct errand){*buffer, .seed = seed});
+	run_in(buffer->target.owner, nullptr, fill, &(struct errand){*buffer, .seed = seed});
 	return pattern(buffer->target.length, seed);
 }
 
@@ -118,13 +118,13 @@ static void expect_after(struct buffer *buffer, uint64_t signal, const unsigned 
 	struct errand errand = {*buffer, .signal = signal};
 	struct target copy = buffer->target;
 
-	run_in(copy.owner, NULL, fetch, &errand);
+	run_in(copy.owner, nullptr, fetch, &errand);
 	copy.data = errand.copy;
 	if (copy.owner)
 		target_expect(&copy, 0, bytes, copy.length);
 	else
 		check_bytes(copy.data, bytes, copy.length);
-	run_in(copy.owner, NULL, forget, &errand);
+	run_in(copy.owner, nullptr, forget, &errand);
 }
 
 void buffer_expect_pattern(struct buffer *buffer, uint64_t signal, uint64_t seed)
@@ -151,7 +151,7 @@ static void destroy(struct peer *self, void *argument)
 
 void buffer_close(struct buffer *buffer)
 {
-	run_in(buffer->target.owner, NULL, destroy, &(struct errand){.buffer = *buffer});
+	run_in(buffer->target.owner, nullptr, destroy, &(struct errand){.buffer = *buffer});
 }
 
 p2prma_op transfer(unsigned action, struct buffer *local, struct buffer *remote)
@@ -163,7 +163,7 @@ p2prma_op transfer(unsigned action, struct buffer *local, struct buffer *remote)
 			   .local_region = local->target.region};
 }
 
-void require_stand_in(void)
+void require_stand_in()
 {
 	if (!stand_in)
 		skip("it counts or breaks the driver's calls, which only the stand-in can do");
@@ -176,7 +176,7 @@ static void read_counts(struct peer *self, void *counts)
 
 struct stand_in counts_in(struct peer *peer)
 {
-	struct stand_in counts = {0};
+	struct stand_in counts = {};
 
 	require_stand_in();
 	if (peer)
@@ -199,5 +199,5 @@ void sabotage(struct peer *peer, struct stand_in counts)
 	if (peer)
 		peer_call(peer, write_counts, &counts);
 	else
-		write_counts(NULL, &counts);
+		write_counts(nullptr, &counts);
 }

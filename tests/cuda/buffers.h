@@ -18,19 +18,19 @@ enum kind {
 };
 
 /* Regions start this far into their allocations. */
-#define LEAD 1000
+constexpr size_t LEAD = 1000;
 
 struct buffer {
-	struct target target; /* Its owner is NULL if it is in this process. Its contents start undefined. */
+	struct target target; /* Its owner is nullptr if it is in this process. Its contents start undefined. */
 	enum kind kind;
 };
 
 /* Starts the driver in this process, with a context on this thread. */
-void cuda_start(void);
+void cuda_start();
 void *cuda_allocate(enum kind kind, size_t length);
 void cuda_copy(void *to, const void *from, size_t length);
 
-/* In the peer, or here if that is NULL. Either way the rig's context imports it. */
+/* In the peer, or here if that is nullptr. Either way the rig's context imports it. */
 struct buffer *buffer_open(struct rig *rig, struct peer *peer, enum kind kind, size_t length, unsigned rights);
 /* Writes pattern(length, seed) to all of it, and returns a copy. */
 unsigned char *buffer_fill(struct buffer *buffer, uint64_t seed);
@@ -42,8 +42,8 @@ void buffer_close(struct buffer *buffer);
 /* A descriptor for all of `local`. */
 p2prma_op transfer(unsigned action, struct buffer *local, struct buffer *remote);
 
-/* These skip the test on a real GPU. The peer may be NULL. */
-void require_stand_in(void);
+/* These skip the test on a real GPU. The peer may be nullptr. */
+void require_stand_in();
 struct stand_in counts_in(struct peer *peer);
 /* Takes the last three fields, with failing_copy counted from now. */
 void sabotage(struct peer *peer, struct stand_in counts);

@@ -4,7 +4,7 @@
 
 Scenario(cuda_ipc, device_memory_goes_straight_between_processes, 0)
 {
-	struct buffer *local = buffer_open(rig, NULL, DEVICE, MIB, 0);
+	struct buffer *local = buffer_open(rig, nullptr, DEVICE, MIB, 0);
 	struct buffer *pool = buffer_open(rig, rig->owner, DEVICE, 3 * MIB, READ_WRITE), tiles[2] = {*pool, *pool};
 
 	for (size_t i = 0; i < COUNT_OF(tiles); i++) {
@@ -18,17 +18,17 @@ Scenario(cuda_ipc, device_memory_goes_straight_between_processes, 0)
 	check_eq(counter(rig->context, "shm.staged.bytes"), 0);
 	check_eq(peer_counter(rig->owner, "requests.served"), 0);
 	if (stand_in) {
-		check_eq(counts_in(NULL).host_bytes, 2 * MIB); /* The test's own. */
-		check_eq(counts_in(NULL).imports, 1);
+		check_eq(counts_in(nullptr).host_bytes, 2 * MIB); /* The test's own. */
+		check_eq(counts_in(nullptr).imports, 1);
 	}
 	buffer_close(pool);
-	check(!stand_in || !counts_in(NULL).mappings);
+	check(!stand_in || !counts_in(nullptr).mappings);
 }
 
 Scenario(cuda, a_process_reaches_its_own_device_memory, 0)
 {
-	struct buffer *from = buffer_open(rig, NULL, DEVICE, MIB, 0),
-		      *to = buffer_open(rig, NULL, DEVICE, MIB, READ_WRITE);
+	struct buffer *from = buffer_open(rig, nullptr, DEVICE, MIB, 0),
+		      *to = buffer_open(rig, nullptr, DEVICE, MIB, READ_WRITE);
 
 	buffer_fill(from, 1);
 	check_ok(perform(rig->queue, transfer(P2PRMA_PUT, from, to)));
@@ -39,10 +39,10 @@ Scenario(cuda, a_process_reaches_its_own_device_memory, 0)
 
 Scenario(cuda_ipc, memory_that_cannot_be_mapped_is_staged, 0)
 {
-	struct buffer *local = buffer_open(rig, NULL, DEVICE, MIB, 0);
+	struct buffer *local = buffer_open(rig, nullptr, DEVICE, MIB, 0);
 	struct buffer *remote = buffer_open(rig, rig->owner, DEVICE, MIB, READ_WRITE);
 
-	sabotage(NULL, (struct stand_in){.denies_imports = true});
+	sabotage(nullptr, (struct stand_in){.denies_imports = true});
 	buffer_fill(local, 1);
 	check_ok(perform(rig->queue, transfer(P2PRMA_PUT, local, remote)));
 	buffer_expect_pattern(remote, 0, 1);
@@ -56,16 +56,16 @@ static void borrow(struct peer *self, void *argument)
 	struct buffer *remote = argument;
 
 	remote->target.remote = remote_import(self->context, &remote->target.handle);
-	check_ok(perform(self->queue, transfer(P2PRMA_GET, buffer_open(&rig, NULL, DEVICE, 8, 0), remote)));
+	check_ok(perform(self->queue, transfer(P2PRMA_GET, buffer_open(&rig, nullptr, DEVICE, 8, 0), remote)));
 }
 
 Scenario(cuda_ipc, release_waits_for_a_stopped_borrower_but_not_a_dead_one, 0)
 {
-	struct buffer *lent = buffer_open(rig, NULL, DEVICE, 8, READ_WRITE), copy = *lent;
+	struct buffer *lent = buffer_open(rig, nullptr, DEVICE, 8, READ_WRITE), copy = *lent;
 
 	peer_call(rig->owner, borrow, &copy);
 	peer_stop(rig->owner);
-	buffer_close(buffer_open(rig, NULL, DEVICE, 8, READ_WRITE));
+	buffer_close(buffer_open(rig, nullptr, DEVICE, 8, READ_WRITE));
 	check_error(p2prma_region_release(lent->target.region), ETIMEDOUT);
 	peer_kill(rig->owner);
 	buffer_close(lent);

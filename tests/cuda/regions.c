@@ -14,7 +14,7 @@ Scenario(cuda, a_region_knows_its_memory, 0)
 	char text[1024];
 
 	for (enum kind kind = PINNED; kind <= MANAGED; kind++) {
-		struct buffer *buffer = buffer_open(rig, NULL, kind, 64 * KIB, READ_WRITE | P2PRMA_SHARE_PAGES);
+		struct buffer *buffer = buffer_open(rig, nullptr, kind, 64 * KIB, READ_WRITE | P2PRMA_SHARE_PAGES);
 
 		check_ok(p2prma_region_slice(buffer->target.region, 8, 8, P2PRMA_READ, &slice));
 		check_eq(p2prma_region_kind(slice), kind);
@@ -29,7 +29,7 @@ Scenario(cuda, a_region_knows_its_memory, 0)
 	CUpointer_attribute question = CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
 	unsigned synchronous = 0;
 	check_ok(cuPointerGetAttributes(1, &question, &(void *){&synchronous},
-					(uintptr_t)buffer_open(rig, NULL, DEVICE, 8, 0)->target.data));
+					(uintptr_t)buffer_open(rig, nullptr, DEVICE, 8, 0)->target.data));
 	check(synchronous);
 }
 
@@ -40,15 +40,15 @@ Scenario(cuda, atomics_are_refused_with_a_reason, 0)
 
 	for (enum kind kind = DEVICE; kind <= MANAGED; kind++) {
 		struct buffer *remote = buffer_open(rig, rig->owner, kind, 8, READ_WRITE);
-		p2prma_op add = transfer(P2PRMA_ADD, buffer_open(rig, NULL, kind, 8, 0), pinned);
+		p2prma_op add = transfer(P2PRMA_ADD, buffer_open(rig, nullptr, kind, 8, 0), pinned);
 
-		check_error(p2prma_fetch_add(rig->queue, remote->target.remote, 0, 1, NULL), EOPNOTSUPP);
+		check_error(p2prma_fetch_add(rig->queue, remote->target.remote, 0, 1, nullptr), EOPNOTSUPP);
 		check_contains(p2prma_last_error(), "remote region can't be device or managed");
 		add.type = P2PRMA_U64;
 		add.count = 1;
 		check_error(p2prma_submit(rig->queue, &add, 1), EOPNOTSUPP);
 		check_contains(p2prma_last_error(), "local_region can't be device or managed");
-		check_error(p2prma_remote_map(remote->target.remote, 0, &(void *){NULL}), EOPNOTSUPP);
+		check_error(p2prma_remote_map(remote->target.remote, 0, &(void *){nullptr}), EOPNOTSUPP);
 	}
 	check_ok(outcome(rig->queue, p2prma_fetch_add(rig->queue, pinned->target.remote, 0, 1, &previous)));
 	check_eq(previous, before);
@@ -56,15 +56,15 @@ Scenario(cuda, atomics_are_refused_with_a_reason, 0)
 
 Scenario(cuda, rights_and_contexts_are_checked, 0)
 {
-	struct buffer *local = buffer_open(rig, NULL, DEVICE, 8, 0);
+	struct buffer *local = buffer_open(rig, nullptr, DEVICE, 8, 0);
 	struct buffer *readable = buffer_open(rig, rig->owner, DEVICE, 8, P2PRMA_READ);
-	struct rig other = {.context = context_open(NULL)};
+	struct rig other = {.context = context_open(nullptr)};
 
 	check_error(perform(rig->queue, transfer(P2PRMA_PUT, local, readable)), EACCES);
 	check_error(
 		perform(rig->queue, transfer(P2PRMA_GET, local, buffer_open(rig, rig->owner, DEVICE, 8, P2PRMA_WRITE))),
 		EACCES);
-	check_error(perform(rig->queue, transfer(P2PRMA_GET, buffer_open(&other, NULL, DEVICE, 8, 0), readable)),
+	check_error(perform(rig->queue, transfer(P2PRMA_GET, buffer_open(&other, nullptr, DEVICE, 8, 0), readable)),
 		    EINVAL);
 	check_ok(p2prma_context_close(other.context));
 }
@@ -72,8 +72,8 @@ Scenario(cuda, rights_and_contexts_are_checked, 0)
 Standalone(cuda, a_handle_that_hides_the_kind_cannot_make_a_cpu_touch_it)
 {
 	require_isolation();
-	struct rig rig = {.owner = peer_spawn(ASLEEP, NULL)};
-	rig.context = context_open(NULL);
+	struct rig rig = {.owner = peer_spawn(ASLEEP, nullptr)};
+	rig.context = context_open(nullptr);
 	rig.queue = queue_open(rig.context);
 	struct buffer *device = buffer_open(&rig, rig.owner, DEVICE, KIB, READ_WRITE);
 	unsigned char *contents = buffer_fill(device, 1);
@@ -86,7 +86,7 @@ Standalone(cuda, a_handle_that_hides_the_kind_cannot_make_a_cpu_touch_it)
 	p2prma_remote *remote = remote_import(rig.context, handle);
 	check_error(outcome(rig.queue, p2prma_put(rig.queue, remote, 0, "x", 1)), EACCES);
 	check_error(outcome(rig.queue, p2prma_get(rig.queue, remote, 0, scratch(KIB), KIB)), EACCES);
-	check_error(outcome(rig.queue, p2prma_fetch_add(rig.queue, remote, 0, 1, NULL)), EACCES);
+	check_error(outcome(rig.queue, p2prma_fetch_add(rig.queue, remote, 0, 1, nullptr)), EACCES);
 	buffer_expect(device, contents);
 	check_ok(p2prma_context_close(rig.context));
 }
@@ -102,7 +102,7 @@ static void *close_buffer(void *argument)
 
 	buffer_close(closing->buffer);
 	closing->done = true;
-	return NULL;
+	return nullptr;
 }
 
 /* Keeps four transfers going across a release. Returns whether it refused one that was posted before it had ended. */
@@ -129,7 +129,7 @@ static bool release_cuts_a_transfer_short(p2prma_queue *queue, p2prma_op op, str
 		op.cookie = completion.cookie;
 		if (!finished++) {
 			check_ok(completion.status);
-			check_ok(pthread_create(&closer, NULL, close_buffer, &closing));
+			check_ok(pthread_create(&closer, nullptr, close_buffer, &closing));
 		} else if (completion.status) {
 			check_eq(completion.status, -ESTALE);
 			refused = true;
@@ -137,14 +137,14 @@ static bool release_cuts_a_transfer_short(p2prma_queue *queue, p2prma_op op, str
 		}
 		check_le(now_ms(), deadline);
 	} while (under_way);
-	check_ok(pthread_join(closer, NULL));
+	check_ok(pthread_join(closer, nullptr));
 	return cut_short;
 }
 
 /* The stand-in aborts if memory is freed while a peer has it mapped, and faults if a copy reaches it afterwards. */
 Scenario(cuda, released_memory_may_be_freed_in_mid_transfer, ASLEEP | POLLING)
 {
-	struct buffer *local = buffer_open(rig, NULL, DEVICE, 2 * MIB, 0);
+	struct buffer *local = buffer_open(rig, nullptr, DEVICE, 2 * MIB, 0);
 
 	/* A release may fall between two transfers, and then the round is repeated. */
 	for (unsigned round = 0, tries = 0; round < 4; tries++) {
@@ -159,7 +159,7 @@ Scenario(cuda, released_memory_may_be_freed_in_mid_transfer, ASLEEP | POLLING)
 
 Scenario(cuda, a_dead_owner_is_a_failure, 0)
 {
-	struct buffer *local = buffer_open(rig, NULL, DEVICE, 8 * MIB, 0);
+	struct buffer *local = buffer_open(rig, nullptr, DEVICE, 8 * MIB, 0);
 	p2prma_op put = transfer(P2PRMA_PUT, local, buffer_open(rig, rig->owner, DEVICE, 8 * MIB, READ_WRITE));
 
 	check_ok(perform(rig->queue, put));
@@ -169,25 +169,25 @@ Scenario(cuda, a_dead_owner_is_a_failure, 0)
 	int status = perform(rig->queue, put);
 	check(status == -ECONNRESET || status == -EHOSTUNREACH);
 	check_ok(p2prma_queue_close(rig->queue));
-	check(!stand_in || !(counts_in(NULL).mappings + counts_in(NULL).pending));
+	check(!stand_in || !(counts_in(nullptr).mappings + counts_in(nullptr).pending));
 }
 
 Scenario(cuda, a_failed_copy_is_reported_and_cancels_the_signal, 0)
 {
 	struct peer *owner = peer_spawn(ASLEEP, "log=off");
-	struct buffer *local = buffer_open(rig, NULL, DEVICE, MIB, 0);
+	struct buffer *local = buffer_open(rig, nullptr, DEVICE, MIB, 0);
 	struct buffer *remote = buffer_open(rig, owner, POOL, MIB, READ_WRITE);
 	p2prma_op ops[] = {transfer(P2PRMA_PUT, local, remote), transfer(P2PRMA_GET, local, remote)};
 
 	ops[0].signal_add = 1;
 	for (int side = 0; side < 2; side++) {
-		sabotage(side ? owner : NULL, (struct stand_in){.denies_pinning = true});
+		sabotage(side ? owner : nullptr, (struct stand_in){.denies_pinning = true});
 		check_error(perform(rig->queue, ops[0]), ENOMEM);
-		sabotage(side ? owner : NULL, (struct stand_in){0});
+		sabotage(side ? owner : nullptr, (struct stand_in){});
 	}
 	for (int side = 0; side < 2; side++) {
 		for (size_t trial = 0; trial < 8; trial++) {
-			sabotage(side ? owner : NULL, (struct stand_in){.failing_copy = 1 + trial / 2});
+			sabotage(side ? owner : nullptr, (struct stand_in){.failing_copy = 1 + trial / 2});
 			check_error(perform(rig->queue, ops[trial % 2]), EIO);
 			check_contains(p2prma_last_error(), side ? "owner's GPU" : "CUDA could not start a copy");
 		}
@@ -215,10 +215,10 @@ Scenario(cuda, advice_reaches_just_its_range_of_managed_memory, 0)
 		[P2PRMA_ACCESSED_BY] = CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY,
 		[P2PRMA_READ_MOSTLY] = CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY,
 	};
-	struct buffer *device = buffer_open(rig, NULL, DEVICE, MIB, 0);
+	struct buffer *device = buffer_open(rig, nullptr, DEVICE, MIB, 0);
 
 	for (int place = P2PRMA_HOST; place <= 0; place++) {
-		struct buffer *managed = buffer_open(rig, NULL, MANAGED, 2 * MIB, 0);
+		struct buffer *managed = buffer_open(rig, nullptr, MANAGED, 2 * MIB, 0);
 
 		for (p2prma_advice advice = P2PRMA_PREFETCH; advice <= P2PRMA_READ_MOSTLY; advice++) {
 			bool flag = advice == P2PRMA_READ_MOSTLY;
@@ -230,12 +230,12 @@ Scenario(cuda, advice_reaches_just_its_range_of_managed_memory, 0)
 		}
 		check_error(p2prma_region_advise(managed->target.region, 0, MIB, P2PRMA_PREFETCH, 999), EINVAL);
 	}
-	check(!stand_in || counts_in(NULL).pending == 2); /* Neither prefetch was waited for. */
+	check(!stand_in || counts_in(nullptr).pending == 2); /* Neither prefetch was waited for. */
 }
 
 Scenario(cuda, a_large_transfer_prefetches_managed_memory, 0)
 {
-	struct buffer *local = buffer_open(rig, NULL, MANAGED, 4 * MIB, 0);
+	struct buffer *local = buffer_open(rig, nullptr, MANAGED, 4 * MIB, 0);
 	struct buffer *remote = buffer_open(rig, rig->owner, MANAGED, 4 * MIB, READ_WRITE);
 	p2prma_op get = transfer(P2PRMA_GET, local, remote), sparse = get;
 
@@ -249,23 +249,23 @@ Scenario(cuda, a_large_transfer_prefetches_managed_memory, 0)
 	check_ok(p2prma_region_advise(local->target.region, 0, 4 * MIB, P2PRMA_PREFERRED_LOCATION, P2PRMA_HOST));
 	check_ok(perform(rig->queue, get));
 	check_eq(range_attribute(local, 0, 4 * MIB, CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION), CU_DEVICE_CPU);
-	check(!stand_in || !(counts_in(NULL).page_faults + counts_in(rig->owner).page_faults));
+	check(!stand_in || !(counts_in(nullptr).page_faults + counts_in(rig->owner).page_faults));
 }
 
 Scenario(cuda, closing_gives_everything_back_to_the_driver, 0)
 {
 	cuda_start();
-	size_t before = counts_in(NULL).objects;
-	struct buffer *local = buffer_open(rig, NULL, POOL, MIB, READ_WRITE);
+	size_t before = counts_in(nullptr).objects;
+	struct buffer *local = buffer_open(rig, nullptr, POOL, MIB, READ_WRITE);
 
 	check_ok(perform(rig->queue,
 			 transfer(P2PRMA_PUT, local, buffer_open(rig, rig->owner, DEVICE, MIB, READ_WRITE))));
-	check_ok(perform(rig->queue, transfer(P2PRMA_PUT, local, buffer_open(rig, NULL, MANAGED, MIB, READ_WRITE))));
-	check(counts_in(NULL).objects > before);
+	check_ok(perform(rig->queue, transfer(P2PRMA_PUT, local, buffer_open(rig, nullptr, MANAGED, MIB, READ_WRITE))));
+	check(counts_in(nullptr).objects > before);
 	check_ok(p2prma_context_close(rig->context));
-	rig->context = NULL;
-	check_eq(counts_in(NULL).objects, before);
-	check_eq(counts_in(NULL).mappings, 0);
+	rig->context = nullptr;
+	check_eq(counts_in(nullptr).objects, before);
+	check_eq(counts_in(nullptr).mappings, 0);
 }
 
 static void begin_capture(struct peer *self, void *stream)
@@ -308,7 +308,7 @@ Scenario(cuda, a_graph_capture_survives_the_library_s_calls, 0)
 
 Standalone(cuda, a_driver_that_is_only_loaded_is_not_started)
 {
-	p2prma_context *context = context_open(NULL);
+	p2prma_context *context = context_open(nullptr);
 	p2prma_region *region;
 	CUdevice device;
 
@@ -321,7 +321,7 @@ Standalone(cuda, a_driver_that_is_only_loaded_is_not_started)
 /* The stand-in aborts at any call from the child. */
 Scenario(cuda, a_forked_child_leaves_the_driver_alone, 0)
 {
-	struct buffer *local = buffer_open(rig, NULL, MANAGED, MIB, 0);
+	struct buffer *local = buffer_open(rig, nullptr, MANAGED, MIB, 0);
 	p2prma_op put = transfer(P2PRMA_PUT, local, buffer_open(rig, rig->owner, DEVICE, MIB, READ_WRITE));
 	p2prma_region *region;
 	int status;

@@ -18,8 +18,8 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
-#define PAGE 4096
-#define CAPACITY ((size_t)1 << 30)
+constexpr size_t PAGE = 4096;
+constexpr size_t CAPACITY = (size_t)1 << 30;
 
 enum kind { PINNED, DEVICE, POOL, MANAGED, IMPORTED };
 
@@ -74,7 +74,7 @@ static thread_local unsigned context_depth;
 static thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 static bool capturing, capture_spoiled;
 
-struct stand_in *stand_in(void)
+struct stand_in *stand_in()
 {
 	return &counts;
 }
@@ -124,15 +124,15 @@ static bool is_on_gpu(CUdeviceptr pointer)
 	return find(pointer) && find(pointer)->kind != PINNED;
 }
 
-/* NULL unless the whole range is managed. */
+/* nullptr unless the whole range is managed. */
 static struct page *pages_of(CUdeviceptr start, size_t length, struct page **end)
 {
 	struct allocation *found = find(start);
 	size_t offset = found ? start - (uintptr_t)found->address : 0;
 
-	*end = NULL;
+	*end = nullptr;
 	if (!found || !found->pages || !length || length > found->size - offset)
-		return NULL;
+		return nullptr;
 	*end = found->pages + howmany(offset + length, PAGE);
 	return found->pages + offset / PAGE;
 }
@@ -334,9 +334,9 @@ static struct allocation *adopt(enum kind kind, int fd, size_t size)
 
 	require(made && fd >= 0 && !ftruncate(fd, (off_t)size), "no memory to stand in");
 	*made = (struct allocation){.kind = kind, .size = size, .fd = fd, .opens = 1};
-	made->address = made->contents = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	made->address = made->contents = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	if (kind != PINNED)
-		made->address = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+		made->address = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	require(made->address != MAP_FAILED && made->contents != MAP_FAILED, "no room to stand in");
 	if (kind == MANAGED)
 		require((made->pages = calloc(howmany(size, PAGE), sizeof(*made->pages))), "out of memory");
@@ -439,7 +439,7 @@ CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr point
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **data, CUdeviceptr pointer)
 {
 	ENTER_WITHOUT_CONTEXT;
-	const struct allocation *found = find(pointer), *known = found ?: &(struct allocation){0};
+	const struct allocation *found = find(pointer), *known = found ?: &(struct allocation){};
 
 	for (unsigned i = 0; i < count; i++) {
 		if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
@@ -451,7 +451,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
 		else if (attributes[i] == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)
 			*(unsigned *)data[i] = known->sync_memops;
 		else if (attributes[i] == CU_POINTER_ATTRIBUTE_CONTEXT)
-			*(CUcontext *)data[i] = found && found->kind != POOL ? &primary : NULL;
+			*(CUcontext *)data[i] = found && found->kind != POOL ? &primary : nullptr;
 		else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
 			*(int *)data[i] = found ? 0 : CU_DEVICE_INVALID;
 		else if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)
@@ -541,7 +541,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer)
 
 	if (!found || found->kind != DEVICE || (uintptr_t)found->address != pointer)
 		return CUDA_ERROR_INVALID_VALUE;
-	*handle = (CUipcMemHandle){0};
+	*handle = (CUipcMemHandle){};
 	memcpy(handle, &(struct ipc){getpid(), found->fd, found->size}, sizeof(struct ipc));
 	return CUDA_SUCCESS;
 }
@@ -578,14 +578,14 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr pointer)
 	return discard(pointer);
 }
 
-/* NULL unless the range is managed and the location exists. */
+/* nullptr unless the range is managed and the location exists. */
 static struct page *pages_to_place(CUdeviceptr start, size_t length, CUmemLocation location, int *device,
 				   struct page **end)
 {
 	*device = location.type == CU_MEM_LOCATION_TYPE_HOST ? CU_DEVICE_CPU : location.id;
 	bool exists = location.type == CU_MEM_LOCATION_TYPE_HOST ||
 		      (location.type == CU_MEM_LOCATION_TYPE_DEVICE && !location.id);
-	return exists ? pages_of(start, length, end) : NULL;
+	return exists ? pages_of(start, length, end) : nullptr;
 }
 
 CUresult cuMemPrefetchAsync_v2(CUdeviceptr start, size_t length, CUmemLocation location, unsigned flags,

@@ -2,7 +2,6 @@
 /* What the stand-in driver has beside CUDA's calls. */
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 
 struct stand_in {
@@ -20,4 +19,4 @@ struct stand_in {
 };
 
 /* Absent from the real driver. */
-struct stand_in *stand_in(void) __attribute__((weak));
+struct stand_in *stand_in() __attribute__((weak));

@@ -22,7 +22,7 @@ Scenario(cuda, every_pair_of_kinds_puts_and_gets, ASLEEP | POLLING)
 	const size_t count = MIN(COUNT_OF(kinds), 2 + scaled(20)), length = 600 * KIB + 3;
 
 	for (size_t pair = 0; pair < count * count; pair++) {
-		struct buffer *local = buffer_open(rig, NULL, kinds[pair / count], length, 0);
+		struct buffer *local = buffer_open(rig, nullptr, kinds[pair / count], length, 0);
 		struct buffer *remote = buffer_open(rig, rig->owner, kinds[pair % count], length, READ_WRITE);
 		p2prma_op put = transfer(P2PRMA_PUT, local, remote);
 
@@ -66,7 +66,7 @@ Scenario(cuda, random_tiles_match_a_model, ASLEEP | POLLING)
 	uint64_t state = 7;
 
 	for (size_t pair = 0; pair < COUNT_OF(pairs); pair++) {
-		struct buffer *local = buffer_open(rig, NULL, pairs[pair][0], 3 * MIB / 2, 0);
+		struct buffer *local = buffer_open(rig, nullptr, pairs[pair][0], 3 * MIB / 2, 0);
 		struct buffer *remote = buffer_open(rig, rig->owner, pairs[pair][1], 3 * MIB / 2, READ_WRITE);
 		unsigned char *here = buffer_fill(local, 1), *there = buffer_fill(remote, 2);
 
@@ -92,7 +92,7 @@ Scenario(cuda, random_tiles_match_a_model, ASLEEP | POLLING)
 
 Scenario(cuda, a_transfer_may_outgrow_one_request, 0)
 {
-	struct buffer *local = buffer_open(rig, NULL, MANAGED, 17 * MIB, 0);
+	struct buffer *local = buffer_open(rig, nullptr, MANAGED, 17 * MIB, 0);
 	struct buffer *remote = buffer_open(rig, rig->owner, POOL, 17 * MIB, READ_WRITE);
 
 	buffer_fill(local, 1);
@@ -118,7 +118,7 @@ Scenario(cuda, the_simple_calls_reach_gpu_memory_in_order, ANY_OWNER)
 			check_eq(back, round);
 		}
 		check_ok(p2prma_put(rig->queue, remote->target.remote, 0, pattern(8, 5), 8));
-		check_ok(p2prma_put_signal(rig->queue, remote->target.remote, 0, NULL, 0, 3));
+		check_ok(p2prma_put_signal(rig->queue, remote->target.remote, 0, nullptr, 0, 3));
 		buffer_expect_pattern(remote, 3, 5);
 	}
 	check_eq(operations(rig, "staged"), 82);
@@ -126,7 +126,7 @@ Scenario(cuda, the_simple_calls_reach_gpu_memory_in_order, ANY_OWNER)
 
 Scenario(cuda, a_notice_and_a_completion_follow_the_data, 0)
 {
-	struct buffer *local = buffer_open(rig, NULL, DEVICE, 300 * KIB, 0);
+	struct buffer *local = buffer_open(rig, nullptr, DEVICE, 300 * KIB, 0);
 	p2prma_notice notice;
 
 	for (enum kind kind = DEVICE; kind <= MANAGED; kind++) {
@@ -150,7 +150,7 @@ Scenario(cuda, a_notice_and_a_completion_follow_the_data, 0)
 
 Scenario(cuda, a_small_source_is_free_at_once, 0)
 {
-	struct buffer *local = buffer_open(rig, NULL, DEVICE, P2PRMA_COPY_MAX, 0);
+	struct buffer *local = buffer_open(rig, nullptr, DEVICE, P2PRMA_COPY_MAX, 0);
 	struct buffer *remote = buffer_open(rig, rig->owner, DEVICE, P2PRMA_COPY_MAX, READ_WRITE);
 	p2prma_op put = transfer(P2PRMA_PUT, local, remote);
 
@@ -168,11 +168,11 @@ Scenario(cuda, a_small_source_is_free_at_once, 0)
 
 Scenario(cuda, staging_is_pinned_and_overlaps_and_takes_rows_together, 0)
 {
-	struct buffer *local = buffer_open(rig, NULL, POOL, 4 * MIB, 0);
+	struct buffer *local = buffer_open(rig, nullptr, POOL, 4 * MIB, 0);
 	struct buffer *remote = buffer_open(rig, rig->owner, POOL, 4 * MIB, READ_WRITE);
 
 	for (unsigned action = P2PRMA_PUT; action <= P2PRMA_GET; action++) {
-		struct stand_in before[] = {counts_in(NULL), counts_in(rig->owner)};
+		struct stand_in before[] = {counts_in(nullptr), counts_in(rig->owner)};
 		p2prma_op op = transfer(action, local, remote);
 
 		op.count = 128;
@@ -180,7 +180,7 @@ Scenario(cuda, staging_is_pinned_and_overlaps_and_takes_rows_together, 0)
 		op.local_stride = op.remote_stride = 256;
 		check_ok(perform(rig->queue, op));
 		for (int side = 0; side < 2; side++) {
-			struct stand_in after = counts_in(side ? rig->owner : NULL);
+			struct stand_in after = counts_in(side ? rig->owner : nullptr);
 
 			check_eq(after.host_bytes - before[side].host_bytes, 2 * MIB);
 			check_eq(after.pageable_bytes, 0);
@@ -205,7 +205,7 @@ static void *go_back_and_forth(void *argument)
 		check_ok(perform(queue, transfer(P2PRMA_GET, worker->sink, worker->remote)));
 	}
 	check_ok(p2prma_queue_close(queue));
-	return NULL;
+	return nullptr;
 }
 
 Scenario(cuda, threads_with_no_cuda_context_share_a_gpu, 0)
@@ -214,14 +214,15 @@ Scenario(cuda, threads_with_no_cuda_context_share_a_gpu, 0)
 	pthread_t threads[COUNT_OF(workers)];
 
 	for (size_t i = 0; i < COUNT_OF(workers); i++) {
-		workers[i] = (struct worker){
-			rig, buffer_open(rig, NULL, DEVICE, 700 * KIB, 0), buffer_open(rig, NULL, DEVICE, 700 * KIB, 0),
-			buffer_open(rig, rig->owner, i % 2 ? POOL : DEVICE, 700 * KIB, READ_WRITE)};
+		workers[i] =
+			(struct worker){rig, buffer_open(rig, nullptr, DEVICE, 700 * KIB, 0),
+					buffer_open(rig, nullptr, DEVICE, 700 * KIB, 0),
+					buffer_open(rig, rig->owner, i % 2 ? POOL : DEVICE, 700 * KIB, READ_WRITE)};
 		buffer_fill(workers[i].source, i);
-		check_ok(pthread_create(&threads[i], NULL, go_back_and_forth, &workers[i]));
+		check_ok(pthread_create(&threads[i], nullptr, go_back_and_forth, &workers[i]));
 	}
 	for (size_t i = 0; i < COUNT_OF(workers); i++) {
-		check_ok(pthread_join(threads[i], NULL));
+		check_ok(pthread_join(threads[i], nullptr));
 		buffer_expect_pattern(workers[i].sink, 0, i);
 	}
 }
