@@ -61,7 +61,7 @@ lossy_perf = executable(
   dependencies: perf_deps,
 )
 
-# Both processes of a run spin, so nothing runs beside them. TwoSides mostly waits, and once is enough for that.
+# Both processes of a run spin, so nothing runs beside them. But TwoSides mostly waits, and once is enough for that.
 foreach entry : [
   ['CommandLine', 'shm', 'perf'],
   ['Output', 'shm', 'perf'],
@@ -79,8 +79,8 @@ foreach entry : [
     env: {'TEST_PATH': entry[1], 'PERF': p2prma_perf.full_path(), 'LOSSY_PERF': lossy_perf.full_path()},
     depends: [p2prma_perf, lossy_perf],
     suite: entry[2],
-    is_parallel: false,
-    priority: 2,
+    is_parallel: entry[0] in ['CommandLine', 'TwoSides'],
+    priority: entry[0] in ['CommandLine', 'TwoSides'] ? 1 : 2,
     timeout: 300,
   )
 endforeach

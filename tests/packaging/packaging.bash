@@ -34,10 +34,10 @@ make_repository()
 	git -C "$1" checkout --quiet .
 }
 
-# install_from TREE PREFIX OPTION...
+# install_from TREE PREFIX OPTION...: unoptimised, which is quicker. The Debian and aarch64 builds are optimised.
 install_from()
 {
-	meson setup "$2.build" "$1" --prefix="$2" -Dtests=disabled -Dexamples=disabled -Ddebug=false "${@:3}"
+	meson setup "$2.build" "$1" --prefix="$2" -Dtests=disabled -Dexamples=disabled -Ddebug=false -Doptimization=0 "${@:3}"
 	meson install -C "$2.build"
 }
 

@@ -67,7 +67,7 @@ load packaging
 	cp "$(pkg-config --variable=pcfiledir jansson)/jansson.pc" packages
 	echo '#error not installed' | tee hidden/infiniband/verbs.h hidden/rdma/rdma_cma.h
 	export PKG_CONFIG_LIBDIR=$PWD/packages
-	CFLAGS=-I$PWD/hidden install_from "$SOURCE" "$PWD/prefix" -Dtests=auto -Dexamples=auto -Doptimization=0
+	CFLAGS=-I$PWD/hidden install_from "$SOURCE" "$PWD/prefix" -Dtests=auto -Dexamples=auto
 	use_prefix "$PWD/prefix"
 	[[ $(ldd "$LD_LIBRARY_PATH/libp2prma.so") != *verbs* ]]
 	build_example
