@@ -76,6 +76,8 @@ endforeach
 
 # Tests that run alone go first, and then the long ones, so that no CPU waits at the end.
 longest = ['cuda', 'failures-guest', 'failures-networks', 'failures-owners', 'promises-room', 'strangers']
+# On verbs, these are in the suite 'siw' too.
+on_iwarp = ['atomics', 'completions', 'connections', 'notices', 'ordering', 'random', 'regions', 'tiles', 'transfers']
 # These run again with a device's limits shrunk, so that splitting and credits come into play.
 shrunk = ['completions', 'ordering', 'random', 'tiles']
 shrunk_env = {
@@ -95,7 +97,7 @@ foreach entry : harness_programs
     test(
       entry['name'] + '-' + path,
       entry['program'],
-      suite: [path] + entry.get('suites', []),
+      suite: [path] + entry.get('suites', []) + (path == 'verbs' and entry['name'] in on_iwarp ? ['siw'] : []),
       env: {'TEST_PATH': path},
       is_parallel: not serial,
       priority: serial ? 2 : (entry['name'] in longest).to_int(),

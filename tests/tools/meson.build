@@ -32,5 +32,15 @@ endforeach
 bats = find_program('bats', required: false)
 if bats.found()
   test('command-verbs', bats, args: ['--tap', files('verbs.bats')], env: tree_env, suite: 'verbs', kwargs: bats_test)
-  test('check-pair', bats, args: ['--tap', files('pair.bats')], env: tree_env, suite: 'fabrics', kwargs: bats_test)
+  # Alone, since others of that suite take its cable down.
+  test(
+    'check-pair',
+    bats,
+    args: ['--tap', files('pair.bats')],
+    env: tree_env,
+    suite: 'fabrics',
+    is_parallel: false,
+    priority: 2,
+    kwargs: bats_test,
+  )
 endif
