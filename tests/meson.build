@@ -77,7 +77,7 @@ endforeach
 # Tests that run alone go first, and then the long ones, so that no CPU waits at the end.
 longest = ['cuda', 'failures-guest', 'failures-networks', 'failures-owners', 'promises-room', 'strangers']
 # On verbs, these are in the suite 'siw' too.
-on_iwarp = ['atomics', 'completions', 'connections', 'notices', 'ordering', 'random', 'regions', 'tiles', 'transfers']
+on_iwarp = ['atomics', 'connections', 'notices', 'ordering', 'random', 'regions', 'signals', 'tiles', 'transfers']
 # These run again with a device's limits shrunk, so that splitting and credits come into play.
 shrunk = ['completions', 'ordering', 'random', 'tiles']
 shrunk_env = {
