@@ -118,11 +118,14 @@ Scenario(enclosed, a_first_put_takes_far_fewer_faults_than_it_has_pages, REGISTE
 	p2prma_op op = {P2PRMA_PUT, .local = pattern(ROOM, 1)};
 
 	for (op.rows = 1; op.rows <= 128; op.rows *= 128) {
-		op.remote = enclose(rig, &(struct enclosed){}, 0, ROOM, READ_WRITE)->remote;
+		struct enclosed enclosed = {};
+
+		op.remote = enclose(rig, &enclosed, 0, ROOM, READ_WRITE)->remote;
 		op.remote_stride = ROOM / op.rows;
 		op.count = op.remote_stride - 100;
 		size_t before = page_faults();
 		check_ok(perform(rig->queue, op));
 		check(!on_path("shm") || page_faults() - before < ROOM / 4096 / 2);
+		target_expect(&enclosed.target, 0, op.local, op.count);
 	}
 }
