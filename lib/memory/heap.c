@@ -21,13 +21,13 @@ struct run {
 	struct chunk *chunk;
 	uint32_t units, units_before;
 	/* If it is free: how many of its last units have been so since the last pass, and how many are discarded. */
-	uint32_t idle : 31, is_free : 1, discarded;
+	uint32_t idle, discarded;
 };
 
 /* Free runs, by size: four bins for each power of two. Zeros make an empty one, so it costs nothing until it is used.
  */
 struct pool {
-	alignas(CACHE_LINE) pthread_mutex_t lock; /* For all that is in its chunks. Its holder takes no other. */
+	alignas(CACHE_LINE) atomic_bool locked; /* For all that is in its chunks. Its holder takes no other lock. */
 	uint64_t filled_bins;
 	size_t bytes;
 	LIST_HEAD(, run) bins[BINS];
@@ -44,6 +44,25 @@ struct demand {
 	uint32_t units;
 	size_t dirty; /* Once it is met: how many bytes at the block's start may not be zero. */
 };
+
+/* A mutex would take as long as all the rest of a call. */
+static always_inline_ void pool_lock(struct pool *pool)
+{
+	/* Pairs with pool_unlock. */
+	for (unsigned tries = 0; unlikely(atomic_exchange_explicit(&pool->locked, true, memory_order_acquire));)
+		while (load_relaxed(&pool->locked))
+			tries++ < 200 ? cpu_relax() : clock_pause(10 * MICROSECOND);
+}
+
+static always_inline_ void pool_unlock(struct pool *pool)
+{
+	store_release(&pool->locked, false);
+}
+
+static always_inline_ bool is_free(const struct run *run)
+{
+	return run->in_bin.le_prev;
+}
 
 static always_inline_ unsigned own_row()
 {
@@ -72,7 +91,6 @@ static always_inline_ unsigned bin_for(uint32_t units)
 static always_inline_ void bin_insert(struct pool *pool, struct run *run)
 {
 	unsigned bin = bin_for(run->units);
-	run->is_free = true;
 	run[run->units].units_before = run->units;
 	LIST_INSERT_HEAD(&pool->bins[bin], run, in_bin);
 	pool->filled_bins |= (uint64_t)1 << bin;
@@ -101,7 +119,7 @@ static always_inline_ void *cut(struct demand *demand, struct run *run)
 	}
 	demand->dirty = (size_t)MIN(run->units - run->discarded, units) << chunk->shift;
 	run->units = units;
-	run->is_free = false;
+	run->in_bin.le_prev = nullptr;
 	return chunk->segment.address + ((size_t)(run - chunk->runs) << chunk->shift);
 }
 
@@ -109,13 +127,13 @@ static always_inline_ void *take(struct demand *demand)
 {
 	struct pool *pool = demand->pool;
 	unsigned bin = bin_for(demand->units);
-	pthread_mutex_lock(&pool->lock);
+	pool_lock(pool);
 	struct run *run = LIST_FIRST(&pool->bins[bin]);
 	uint64_t larger = pool->filled_bins & ~(uint64_t)1 << bin;
 	if (!run || run->units < demand->units)
 		run = larger ? LIST_FIRST(&pool->bins[__builtin_ctzll(larger)]) : nullptr;
 	void *data = run ? cut(demand, run) : nullptr;
-	pthread_mutex_unlock(&pool->lock);
+	pool_unlock(pool);
 	return data;
 }
 
@@ -146,16 +164,16 @@ size_t heap_give(struct heap *heap, void *data, bool from_region)
 		return 0;
 	struct pool *pool = chunk->pool;
 	struct run *run = &chunk->runs[offset >> chunk->shift];
-	pthread_mutex_lock(&pool->lock);
-	size_t size = run->is_free ? 0 : (size_t)run->units << chunk->shift;
+	pool_lock(pool);
+	size_t size = is_free(run) ? 0 : (size_t)run->units << chunk->shift;
 	if (likely(size)) {
 		struct run *after = run + run->units, *before = run - run->units_before;
 		run->idle = run->discarded = 0;
-		if (after->is_free) {
+		if (is_free(after)) {
 			bin_remove(pool, after);
 			join(run, after);
 		}
-		if (before->is_free) {
+		if (is_free(before)) {
 			bin_remove(pool, before);
 			join(before, run);
 			run = before;
@@ -165,7 +183,7 @@ size_t heap_give(struct heap *heap, void *data, bool from_region)
 		if (run->units == chunk->units)
 			store_relaxed(&chunk->may_be_free, true);
 	}
-	pthread_mutex_unlock(&pool->lock);
+	pool_unlock(pool);
 	return size;
 }
 
@@ -205,14 +223,14 @@ static bool leave_pool(struct chunk *chunk, uint32_t discarded)
 	struct run *run = chunk->runs;
 	if (chunk->regions || !load_relaxed(&chunk->may_be_free))
 		return false;
-	pthread_mutex_lock(&pool->lock);
-	store_relaxed(&chunk->may_be_free, run->is_free && run->units == chunk->units);
+	pool_lock(pool);
+	store_relaxed(&chunk->may_be_free, is_free(run) && run->units == chunk->units);
 	bool leaves = load_relaxed(&chunk->may_be_free) && run->discarded >= discarded;
 	if (leaves) {
 		bin_remove(pool, run);
 		pool->bytes -= chunk->segment.size;
 	}
-	pthread_mutex_unlock(&pool->lock);
+	pool_unlock(pool);
 	return leaves;
 }
 
@@ -248,12 +266,12 @@ static int grow_and_take(struct heap *heap, size_t size, struct demand *demand, 
 					: get_chunk(heap, demand, &chunk);
 	if (status)
 		return status;
-	pthread_mutex_lock(&pool->lock);
+	pool_lock(pool);
 	chunk->pool = pool;
 	pool->bytes += chunk->segment.size;
 	bin_insert(pool, chunk->runs);
 	*data = cut(demand, chunk->runs);
-	pthread_mutex_unlock(&pool->lock);
+	pool_unlock(pool);
 	return 0;
 }
 
@@ -286,13 +304,13 @@ static bool trim_chunk(struct heap *heap, struct chunk *chunk)
 	constexpr size_t call_cost = 16 * KIB;
 	size_t spent = 0;
 	for (struct run *run = chunk->runs; run->units; run += run->units)
-		while (run->is_free && run->discarded < run->idle)
+		while (is_free(run) && run->discarded < run->idle)
 			if ((spent += discard_some(heap, run) + call_cost) >= PAGES_STEP)
 				return false;
 	chunk->is_trimmed = true;
 	for (struct run *run = chunk->runs; run->units; run += run->units) {
 		run->idle = run->units;
-		chunk->is_trimmed &= !run->is_free || run->discarded == run->units;
+		chunk->is_trimmed &= !is_free(run) || run->discarded == run->units;
 	}
 	return true;
 }
@@ -306,11 +324,11 @@ bool heap_trim(struct heap *heap)
 {
 	bool worked = false;
 	for (struct chunk *chunk; !worked && (chunk = heap->trimming);) {
-		pthread_mutex_lock(&chunk->pool->lock);
+		pool_lock(chunk->pool);
 		worked = !chunk->is_trimmed;
 		if (!worked || trim_chunk(heap, chunk))
 			heap->trimming = LIST_NEXT(chunk, in_chunks);
-		pthread_mutex_unlock(&chunk->pool->lock);
+		pool_unlock(chunk->pool);
 		if (leave_pool(chunk, chunk->units))
 			drop_chunk(heap, chunk, false);
 	}
@@ -327,10 +345,10 @@ static void discard_kept(struct heap *heap)
 			drop_chunk(heap, chunk, false);
 			continue;
 		}
-		pthread_mutex_lock(&chunk->pool->lock);
+		pool_lock(chunk->pool);
 		while (!chunk->is_trimmed)
 			trim_chunk(heap, chunk);
-		pthread_mutex_unlock(&chunk->pool->lock);
+		pool_unlock(chunk->pool);
 	}
 	heap->kept = 0;
 }
