@@ -421,7 +421,7 @@ int p2prma_remote_connect(p2prma_queue *queue, p2prma_remote *remote, int timeou
  *
  * What is under way to that owner ends with -ECONNRESET, so its outcome is unknown, and its buffers are yours on
  * return. Other owners are not affected. A later operation connects again, and nothing from the old connection takes
- * effect after it.
+ * effect after it. If the owner has departures=on, this takes up to 250 ms to leave word with its host.
  *
  * @param queue The queue.
  * @param remote Any remote of that owner.

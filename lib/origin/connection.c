@@ -75,12 +75,6 @@ void link_disconnect(struct link *link, int status)
 	}
 }
 
-static bool send_presence(struct link *link, bool present)
-{
-	return emit_control(link, (struct request){ACTION_PRESENCE, .width = present}) &&
-	       link->channel->ops->send(link->channel);
-}
-
 void link_say_farewell(struct link *link, bool may_return)
 {
 	struct channel *channel = link->channel;
@@ -88,7 +82,8 @@ void link_say_farewell(struct link *link, bool may_return)
 		return;
 	defer_cancellation();
 	/* A record could wait behind others for an owner that has stopped, or be overtaken by the next hello. */
-	if (may_return || !link_is_idle(link) || !send_presence(link, false))
+	if (may_return || !link_is_idle(link) || !emit_control(link, (struct request){.action = ACTION_PRESENCE}) ||
+	    !channel->ops->send(channel))
 		return dial_farewell(&link->dial, channel->host, link->source, &link->counters);
 	/* The kernel sends what a closed socket has left, but a NIC does not. */
 	for (uint64_t end = clock_now() + FAREWELL_PATIENCE; link->path == PATH_VERBS && link_receive(link) >= 0 &&
@@ -129,8 +124,8 @@ static bool go_on_dialing(struct link *link)
 	link->hazard = peer_accept_grant(link->peer, &channel->grant);
 	link->rerouted_flags =
 		HANDLE_GPU | (link->hazard ? HANDLE_SHARED : 0) | (link->path == PATH_VERBS ? HANDLE_PINNED : 0);
-	if (dial->contact.wants_departures)
-		link->blocked = !send_presence(link, true);
+	if ((link->presence_due = dial->contact.wants_departures))
+		link_send(link);
 	link->posts_sent = link->burst_start = link_posts(link);
 	count_event(&link->counters, CONNECTIONS_MADE, 1);
 	return true;
@@ -143,7 +138,8 @@ static bool return_to_verbs(struct link *link)
 	    load_relaxed(&link->writer))
 		return false;
 	struct dial dial = *link->dial.retry;
-	if (dial.contact.wants_departures && !send_presence(link, false))
+	if (dial.contact.wants_departures && !emit_control(link, (struct request){.action = ACTION_PRESENCE}) ||
+	    !channel->ops->send(channel))
 		return false;
 	link->dial.retry->channel = nullptr;
 	link_disconnect(link, 0);

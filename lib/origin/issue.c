@@ -365,12 +365,21 @@ size_t link_issue(struct link *link, size_t budget)
 	return spent;
 }
 
+static bool emit_between_records(struct link *link, struct request request)
+{
+	const struct transfer *current = STAILQ_FIRST(&link->backlog);
+	return !(current && current->streaming) && emit_control(link, request);
+}
+
 static bool ask_for_awaited(struct link *link)
 {
 	struct channel *channel = link->channel;
+	if (unlikely(link->presence_due) &&
+	    !emit_between_records(link, (struct request){ACTION_PRESENCE, .width = true}))
+		return false;
+	link->presence_due = false;
 	if (link->answer_expected < link->awaited.requests) {
-		const struct transfer *current = STAILQ_FIRST(&link->backlog);
-		if ((current && current->streaming) || !emit_control(link, (struct request){.action = ACTION_SYNC}))
+		if (!emit_between_records(link, (struct request){.action = ACTION_SYNC}))
 			return false;
 		link->answer_expected = link->requests;
 	}

@@ -115,6 +115,7 @@ struct link {
 	uint64_t reported_requests;	      /* For ACTION_REPORTED. */
 	uint32_t reported_moves;
 	bool report_due;
+	bool presence_due; /* An ACTION_PRESENCE. */
 
 	struct source *source;
 	struct link_table *table;
