@@ -5,7 +5,7 @@
 load common
 
 setup() {
-	[[ $(cat /sys/class/net/rdma2/iflink) == "$(cat /sys/class/net/rdma3/ifindex)" ]] ||
+	[[ -e /sys/class/infiniband/rxe3 ]] && cmp /sys/class/net/{rdma2/iflink,rdma3/ifindex} ||
 		cannot_run "it runs only in tools/rxe-vm, as tools/check boots it" || return
 	enter_scratch_folder
 	# The suite has its own turn in CI, and the other host is this one.
