@@ -10,18 +10,13 @@ graphs=(cholesky:8x5 cholesky:48x7 stencil:5x1x9 stencil:1000x3x6 chain:1x3x41 c
 setup() {
 	export MPI=openmpi
 	prepare_mpi graphs
-	export STARPU_HOME=$PWD STARPU_SILENT=1 OPENBLAS_NUM_THREADS=1
+	export STARPU_HOME=$PWD OPENBLAS_NUM_THREADS=1
 	# Every start of StarPU would read the PCI bus.
 	export HWLOC_COMPONENTS=-pci,-linuxio
 }
 
 teardown() {
 	remove_scratch_folder
-}
-
-# With one CPU each, their workers drive the layer. Otherwise it has a thread.
-bind_ranks() {
-	export OMPI_MCA_hwloc_base_binding_policy=hwthread:overload-allowed
 }
 
 # all_are_correct RANKS TEXT OPTION...
@@ -33,7 +28,6 @@ all_are_correct() {
 }
 
 @test "every layer gives the right results in one job" {
-	bind_ranks
 	all_are_correct 2 "rank 1 over shm"
 	[[ $output == *"  p2prma "*"  mpi "*speed-up*"  mpi-inline "*speed-up* ]]
 }
@@ -66,7 +60,6 @@ all_are_correct() {
 	export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo
 	# The usual encoding of host names refuses the virtual machine's.
 	export OMPI_MCA_regx=naive
-	bind_ranks
 	graphs=(cholesky:32x4 stencil:600x2x3 chain:1x2x9)
 	all_are_correct 4 "rank 3 over verbs" -l p2prma
 }

@@ -62,20 +62,7 @@ static void close_layer(int expected_status)
 	check_eq(transfer_close(), expected_status);
 }
 
-/* Keeps two CPUs, so that one worker leaves one for the layer's thread, and two do not. */
-static void keep_two_cpus(void)
-{
-	cpu_set_t cpus;
-
-	check_ok(sched_getaffinity(0, sizeof(cpus), &cpus));
-	if (CPU_COUNT(&cpus) < 2)
-		skip("it needs two CPUs");
-	for (int cpu = 0; CPU_COUNT(&cpus) > 2; cpu++)
-		CPU_CLR(cpu, &cpus);
-	check_ok(sched_setaffinity(0, sizeof(cpus), &cpus));
-}
-
-[[noreturn]] static void be_rank(int workers, void (*body)(void))
+[[noreturn]] static void be_rank(bool has_thread, void (*body)(void))
 {
 	struct starpu_conf conf;
 
@@ -84,7 +71,8 @@ static void keep_two_cpus(void)
 	/* Ranks that calibrated under one name would read each other's half-written files. */
 	setenv("STARPU_HOSTNAME", (char[]){'0' + my_rank, 0}, true);
 	starpu_conf_init(&conf);
-	conf.ncpus = workers;
+	conf.ncpus = 2;
+	conf.reserve_ncpus = has_thread;
 	conf.ncuda = conf.nopencl = conf.catch_signals = 0;
 	check_ok(transfer_open(rank_count, allgather, &conf));
 	is_open = true;
@@ -117,7 +105,6 @@ static void run_ranks(int count, void (*body)(void))
 	char home[] = "/tmp/p2prma-starpu-XXXXXX";
 	pid_t pids[RANKS_MAX];
 
-	keep_two_cpus();
 	p2prma_context_close(context_open(nullptr)); /* It skips the test where the path is missing. */
 	check(mkdtemp(home));
 	setenv("STARPU_HOME", home, true);
@@ -130,12 +117,12 @@ static void run_ranks(int count, void (*body)(void))
 	job = mmap(nullptr, sizeof(*job), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	check(job != MAP_FAILED);
 	rank_count = count;
-	for (int workers = 1; workers <= 2; workers++) {
+	for (int has_thread = 0; has_thread < 2; has_thread++) {
 		init_barrier(&job->everybody, count);
 		init_barrier(&job->first_two, 2);
 		for (my_rank = 0; my_rank < count; my_rank++)
 			if (!(pids[my_rank] = fork()))
-				be_rank(workers, body);
+				be_rank(has_thread, body);
 		for (int rank = 0, status; rank < count; rank++) {
 			check_eq(waitpid(pids[rank], &status, 0), pids[rank]);
 			check(status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL));

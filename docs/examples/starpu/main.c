@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <string.h>
 #include <sys/param.h>
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 static const char usage[] = "usage: graphs [-r ROUNDS] [-l p2prma|mpi|mpi-inline] GRAPH...\n"
@@ -18,6 +19,8 @@ constexpr int ROUNDS_MAX = 1000;
 constexpr int EXTENT_MAX = 1 << 24;
 
 static const struct layer *const layers[LAYERS] = {&over_p2prma, &over_mpi, &over_mpi_inline};
+
+static int my_cpus;
 
 struct trial {
 	const char *name;
@@ -69,21 +72,35 @@ static unsigned yield_core(void *)
 	return 0;
 }
 
-/* Both layers get the CPUs that the launcher gave this rank: one for the layer's thread if there are several. */
+/* Those that the launcher bound this rank to, or else its share of the host's. */
+static int count_my_cpus(void)
+{
+	cpu_set_t cpus;
+	MPI_Comm host;
+	int ranks_here;
+
+	MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+	MPI_Comm_size(host, &ranks_here);
+	MPI_Comm_free(&host);
+	if (sched_getaffinity(0, sizeof(cpus), &cpus) < 0)
+		err(1, "sched_getaffinity");
+	return MIN(CPU_COUNT(&cpus), get_nprocs() / ranks_here);
+}
+
+/* Every layer gets the same workers on the same CPUs, of which one is left for its thread if there are several. */
 static void open_layer(void)
 {
 	struct starpu_conf conf;
-	cpu_set_t cpus;
 	char name[32];
 
-	if (sched_getaffinity(0, sizeof(cpus), &cpus) < 0)
-		err(1, "sched_getaffinity");
+	setenv("STARPU_SILENT", "1", false);
 	setenv("STARPU_WORKERS_NOBIND", "1", false);
 	/* StarPU keeps its calibration under this name, and aborts if it reads what another rank is still writing. */
 	snprintf(name, sizeof(name), "rank-%d", my_rank);
 	setenv("STARPU_HOSTNAME", name, false);
 	starpu_conf_init(&conf);
-	conf.ncpus = MIN(MAX(CPU_COUNT(&cpus) - 1, 1), STARPU_MAXCPUS);
+	conf.ncpus = MIN(MAX(my_cpus, 1), STARPU_MAXCPUS);
+	conf.reserve_ncpus = conf.ncpus > 1;
 	conf.ncuda = conf.nopencl = 0;
 	layer->open(&conf);
 }
@@ -188,9 +205,12 @@ int main(int argc, char **argv)
 	for (int i = 0; i < trial_count; i++)
 		parse_trial(argv[optind + i], &trials[i]);
 
+	/* StarPU-MPI's thread would otherwise hold up a worker on its core for whole time slices. */
+	setenv("OMPI_MCA_mpi_yield_when_idle", "1", false);
 	MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threading);
 	MPI_Comm_rank(MPI_COMM_WORLD, &my_rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &rank_count);
+	my_cpus = count_my_cpus();
 	for (int i = 0; i < trial_count; i++)
 		compare_layers(&trials[i], rounds, only);
 	free(trials);

@@ -9,7 +9,6 @@
 #include <err.h>
 #include <errno.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -714,16 +713,12 @@ static void release_all(void)
 /* A thread that shared a core with a worker would cost two context switches for each message. */
 static int start_starpu(struct starpu_conf *conf)
 {
-	cpu_set_t cpus;
-
-	if (sched_getaffinity(0, sizeof(cpus), &cpus) < 0)
-		return -errno;
 	starpu_malloc_set_hooks(allocate_hook, free_hook);
 	int status = starpu_init(conf);
 	if (status < 0)
 		return status;
 
-	bool has_spare_cpu = CPU_COUNT(&cpus) > (int)starpu_worker_get_count();
+	bool has_spare_cpu = conf->reserve_ncpus > 0;
 	progress_hook = has_spare_cpu ? -1 : starpu_progression_hook_register(advance_on_worker, nullptr);
 	if (progress_hook < 0 && (status = -pthread_create(&progress_thread, nullptr, advance_on_own_thread, nullptr)))
 		starpu_shutdown();

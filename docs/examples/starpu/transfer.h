@@ -27,7 +27,7 @@ typedef void transfer_callback(void *argument, int status);
 
 /*
  * Every rank calls it in place of starpu_init(). Returns 0, or a negative errno value after printing p2prma's reason.
- * If the workers leave one of the caller's CPUs free, the layer has a thread. Otherwise they drive it between tasks.
+ * If conf->reserve_ncpus keeps a CPU free, the layer has a thread. Otherwise the workers drive it between tasks.
  */
 [[nodiscard]] int transfer_open(int ranks, transfer_allgather *allgather, struct starpu_conf *conf);
 
