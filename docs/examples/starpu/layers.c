@@ -81,7 +81,7 @@ static struct datum *last_in;
 static void open_mpi_inline(struct starpu_conf *conf)
 {
 	setenv("STARPU_MPI_DRIVER_CALL_FREQUENCY", "1", true);
-	setenv("STARPU_MPI_DRIVER_TASK_FREQUENCY", "4", false);
+	setenv("STARPU_MPI_DRIVER_TASK_FREQUENCY", "1", false);
 	open_mpi(conf);
 	unsetenv("STARPU_MPI_DRIVER_CALL_FREQUENCY");
 	last_in = datum_open(my_rank, 1, 1);

@@ -9,7 +9,7 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
-static const char usage[] = "usage: graphs [-r ROUNDS] [-l p2prma|mpi|mpi-inline] GRAPH...\n"
+static const char usage[] = "usage: graphs [-r ROUNDS] [-l p2prma|mpi|mpi-inline]... GRAPH...\n"
 			    "  cholesky:TILE_SIDExTILES_PER_SIDE   such as cholesky:128x16\n"
 			    "  stencil:WIDTHxSTRIP_HEIGHTxSTEPS    such as stencil:4096x16x100\n"
 			    "  chain:WORDSxCHAINSxSTEPS            such as chain:1x1x2000";
@@ -20,6 +20,7 @@ constexpr int EXTENT_MAX = 1 << 24;
 
 static const struct layer *const layers[LAYERS] = {&over_p2prma, &over_mpi, &over_mpi_inline};
 
+static bool is_chosen[LAYERS];
 static int my_cpus;
 
 struct trial {
@@ -57,11 +58,11 @@ static void parse_trial(const char *text, struct trial *trial)
 		text = parse_count(text, i + 1 < trial->graph->dimensions ? 'x' : 0, EXTENT_MAX, &trial->shape[i]);
 }
 
-static const struct layer *parse_layer(const char *name)
+static int parse_layer(const char *name)
 {
 	for (int i = 0; i < LAYERS; i++)
 		if (!strcasecmp(name, layers[i]->name))
-			return layers[i];
+			return i;
 	errx(2, "'%s' is not a layer\n%s", name, usage);
 }
 
@@ -149,19 +150,19 @@ static double quartile(double *values, int count, int which)
 }
 
 /* A speed-up is taken within each round, as a machine's speed drifts. */
-static void report(const char *name, double (*milliseconds)[ROUNDS_MAX], int rounds, const struct layer *only)
+static void report(const char *name, double (*milliseconds)[ROUNDS_MAX], int rounds)
 {
 	double speed_ups[LAYERS][ROUNDS_MAX];
 
-	for (int i = 1; i < LAYERS && !only; i++)
-		for (int round = 0; round < rounds; round++)
+	for (int i = 1; i < LAYERS; i++)
+		for (int round = 0; round < rounds && is_chosen[0] && is_chosen[i]; round++)
 			speed_ups[i][round] = milliseconds[i][round] / milliseconds[0][round];
 	printf("%s on %d ranks: correct\n", name, rank_count);
 	for (int i = 0; i < LAYERS; i++) {
-		if (only && only != layers[i])
+		if (!is_chosen[i])
 			continue;
 		printf("  %-10s %8.1f ms", layers[i]->name, quartile(milliseconds[i], rounds, 2));
-		if (!only && i > 0)
+		if (is_chosen[0] && i > 0)
 			printf("   p2prma's speed-up %.2f (quartiles %.2f and %.2f)", quartile(speed_ups[i], rounds, 2),
 			       quartile(speed_ups[i], rounds, 1), quartile(speed_ups[i], rounds, 3));
 		putchar('\n');
@@ -170,7 +171,7 @@ static void report(const char *name, double (*milliseconds)[ROUNDS_MAX], int rou
 }
 
 /* The layers take turns, in a changing order. */
-static void compare_layers(const struct trial *trial, int rounds, const struct layer *only)
+static void compare_layers(const struct trial *trial, int rounds)
 {
 	double milliseconds[LAYERS][ROUNDS_MAX];
 
@@ -179,25 +180,26 @@ static void compare_layers(const struct trial *trial, int rounds, const struct l
 			int which = (round + turn) % LAYERS;
 
 			layer = layers[which];
-			if (!only || layer == only)
+			if (is_chosen[which])
 				milliseconds[which][round] = take_turn(trial);
 		}
 	if (my_rank == 0)
-		report(trial->name, milliseconds, rounds, only);
+		report(trial->name, milliseconds, rounds);
 }
 
 int main(int argc, char **argv)
 {
-	const struct layer *only = nullptr;
 	int rounds = 5, threading;
 
 	for (int option; (option = getopt(argc, argv, "r:l:")) != -1;)
 		if (option == 'r')
 			parse_count(optarg, 0, ROUNDS_MAX, &rounds);
 		else if (option == 'l')
-			only = parse_layer(optarg);
+			is_chosen[parse_layer(optarg)] = true;
 		else
 			errx(2, "%s", usage);
+	if (!memchr(is_chosen, true, LAYERS))
+		memset(is_chosen, true, LAYERS);
 	int trial_count = argc - optind;
 	if (!trial_count)
 		errx(2, "%s", usage);
@@ -212,7 +214,7 @@ int main(int argc, char **argv)
 	MPI_Comm_size(MPI_COMM_WORLD, &rank_count);
 	my_cpus = count_my_cpus();
 	for (int i = 0; i < trial_count; i++)
-		compare_layers(&trials[i], rounds, only);
+		compare_layers(&trials[i], rounds);
 	free(trials);
 	MPI_Finalize();
 	return 0;

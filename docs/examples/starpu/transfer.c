@@ -105,6 +105,7 @@ static atomic_bool is_closing;
 static struct peer *peers, **peers_by_id;
 static int peer_count;
 static struct bucket buckets[BUCKETS];
+static struct transfers succeeded = TAILQ_HEAD_INITIALIZER(succeeded);
 
 static struct {
 	pthread_mutex_t lock;
@@ -204,6 +205,21 @@ static void finish(struct transfer *transfer, int status)
 	if (--shared.unfinished == 0)
 		pthread_cond_broadcast(&shared.all_ended);
 	pthread_mutex_unlock(&shared.lock);
+}
+
+/* StarPU takes microseconds to take data back, so that waits until the messages have gone. */
+static void succeed(struct transfer *transfer)
+{
+	TAILQ_INSERT_TAIL(&succeeded, transfer, link);
+}
+
+static void finish_succeeded(void)
+{
+	for (struct transfer *transfer = TAILQ_FIRST(&succeeded), *next; transfer; transfer = next) {
+		next = TAILQ_NEXT(transfer, link);
+		finish(transfer, 0);
+	}
+	TAILQ_INIT(&succeeded);
 }
 
 /* ---- Messages out ---- */
@@ -313,7 +329,7 @@ static void send_in_notice(struct transfer *transfer)
 
 	copy_rows(envelope->message.body, shape.row_bytes, transfer->bytes, shape.stride, shape);
 	transfer->peer->credits--;
-	finish(transfer, 0);
+	succeed(transfer);
 }
 
 static void receive_from_notice(struct transfer *transfer, const unsigned char *body, size_t length)
@@ -330,7 +346,7 @@ static void receive_from_notice(struct transfer *transfer, const unsigned char *
 		return;
 	}
 	copy_rows(transfer->bytes, transfer->shape.stride, body, transfer->shape.row_bytes, transfer->shape);
-	finish(transfer, 0);
+	succeed(transfer);
 }
 
 static int make_offer(struct transfer *transfer)
@@ -373,7 +389,7 @@ static void match(struct transfer *transfer, enum kind kind, const unsigned char
 	if (kind == DATA) {
 		receive_from_notice(transfer, body, body_length);
 	} else if (kind == FETCHED || kind == DELIVERED) {
-		finish(transfer, 0);
+		succeed(transfer);
 	} else {
 		struct offer offer;
 
@@ -505,7 +521,7 @@ static int take_completions(void)
 		if (completions[i].cookie && completions[i].status < 0)
 			fail(completions[i].cookie, completions[i].status);
 		else if (completions[i].cookie)
-			finish(completions[i].cookie, 0);
+			succeed(completions[i].cookie);
 	return count;
 }
 
@@ -549,6 +565,7 @@ static bool advance(int timeout_ms)
 		take_requests();
 	for (int rank = 0; events && rank < peer_count; rank++)
 		submit_backlog(&peers[rank]);
+	finish_succeeded();
 	return events;
 }
 
