@@ -168,7 +168,8 @@ static void make_single(struct trial *trial, struct pending *pending, const stru
 	give_buffers(op, place->shadow, seed);
 	give_buffers(&pending->twin, place->shadow, seed);
 	model_apply(&pending->twin, place->shadow);
-	pending->spans[0] = (struct span){place->shadow + op->offset, place->shadow + op->offset + extent(op, op->remote_stride)};
+	pending->spans[0] =
+		(struct span){place->shadow + op->offset, place->shadow + op->offset + extent(op, op->remote_stride)};
 	pending->span_count = 1;
 	pending->local = op->local;
 	pending->local_size = extent(op, op->local_stride);
@@ -179,7 +180,7 @@ static void make_single(struct trial *trial, struct pending *pending, const stru
 static void make_list(struct trial *trial, struct pending *pending, const struct place *own, uint64_t seed)
 {
 	p2prma_op kind, *op = &pending->op;
-	const struct place *places[PIECES];
+	unsigned char *shadows[PIECES] = {};
 	size_t bytes = 0;
 
 	while ((kind = random_shape(trial, LENGTH)).action == P2PRMA_COMPARE_SWAP)
@@ -189,29 +190,37 @@ static void make_list(struct trial *trial, struct pending *pending, const struct
 	pending->span_count = 0;
 	for (size_t tries = below(trial, PIECES + 1); tries; tries--) {
 		const struct place *place = below(trial, 2) ? own : &trial->places[below(trial, PLACES)];
-		size_t count = below(trial, 10) ? below(trial, below(trial, 8) ? 2 * kind.count / 8 + 2 : 40000 / size) : 0;
+		size_t count =
+			below(trial, 10) ? below(trial, below(trial, 8) ? 2 * kind.count / 8 + 2 : 40000 / size) : 0;
 		size_t offset = below(trial, place->target->length / size - count + 1) * size;
 		struct span span = {place->shadow + offset, place->shadow + offset + count * size};
 
 		if (touches(pending, span))
 			continue;
-		places[op->piece_count] = place;
+		shadows[op->piece_count] = place->shadow;
 		pending->spans[pending->span_count++] = span;
-		pending->pieces[op->piece_count++] = (p2prma_piece){place == own && seed & 2 ? NULL : place->target->remote, offset, NULL, count};
+		pending->pieces[op->piece_count++] =
+			(p2prma_piece){place == own && seed & 2 ? NULL : place->target->remote, offset, NULL, count};
 		bytes += count * size;
 	}
 	bool fetches = op->action >= P2PRMA_LOAD && seed & 1;
 	pending->local_size = pending->previous_size = bytes;
 	pending->local = patterned(bytes + 1, seed);
-	pending->twin = (p2prma_op){.local = patterned(bytes + 1, seed), .previous = fetches ? patterned(bytes + 1, seed) : NULL};
+	pending->twin = (p2prma_op){.local = patterned(bytes + 1, seed),
+				    .previous = fetches ? patterned(bytes + 1, seed) : NULL};
 	op->previous = fetches ? patterned(bytes + 1, seed) : NULL;
 	for (size_t i = 0, done = 0; i < op->piece_count; done += pending->pieces[i++].count * size) {
 		p2prma_piece *piece = &pending->pieces[i];
 		size_t at = bytes - done - piece->count * size;
 
 		piece->local = pending->local + at;
-		model_apply(&(p2prma_op){.action = op->action, .type = op->type, .offset = piece->offset, .count = piece->count,
-			.local = (char *)pending->twin.local + at, .previous = fetches ? (char *)pending->twin.previous + done : NULL}, places[i]->shadow);
+		model_apply(&(p2prma_op){.action = op->action,
+					 .type = op->type,
+					 .offset = piece->offset,
+					 .count = piece->count,
+					 .local = (char *)pending->twin.local + at,
+					 .previous = fetches ? (char *)pending->twin.previous + done : NULL},
+			    shadows[i]);
 	}
 	trial->lists++;
 }
@@ -286,7 +295,8 @@ static void settle(struct trial *trial, struct peer *owner)
 
 static bool has_tried_everything(const struct trial *trial)
 {
-	return trial->actions_tried == (2U << (P2PRMA_XOR - P2PRMA_PUT)) - 1 && trial->fences && trial->notices_sent >= 3 && trial->lists;
+	return trial->actions_tried == (2U << (P2PRMA_XOR - P2PRMA_PUT)) - 1 && trial->fences &&
+	       trial->notices_sent >= 3 && trial->lists;
 }
 
 Scenario(random, operations_match_a_shadow_copy, ANY_OWNER)

@@ -83,7 +83,7 @@ void link_say_farewell(struct link *link, bool may_return)
 	defer_cancellation();
 	/* A record could wait behind others for an owner that has stopped, or be overtaken by the next hello. */
 	if (may_return || !link_is_idle(link) || !emit_control(link, (struct request){.action = ACTION_PRESENCE}) ||
-	    !channel->ops->send(channel))
+	    !link->channel->ops->send(link->channel))
 		return dial_farewell(&link->dial, channel->host, link->source, &link->counters);
 	/* The kernel sends what a closed socket has left, but a NIC does not. */
 	for (uint64_t end = clock_now() + FAREWELL_PATIENCE; link->path == PATH_VERBS && link_receive(link) >= 0 &&
@@ -139,7 +139,7 @@ static bool return_to_verbs(struct link *link)
 		return false;
 	struct dial dial = *link->dial.retry;
 	if (dial.contact.wants_departures && !emit_control(link, (struct request){.action = ACTION_PRESENCE}) ||
-	    !channel->ops->send(channel))
+	    !link->channel->ops->send(link->channel))
 		return false;
 	link->dial.retry->channel = nullptr;
 	link_disconnect(link, 0);
