@@ -75,6 +75,12 @@ void link_disconnect(struct link *link, int status)
 	}
 }
 
+static bool send_absence(struct link *link)
+{
+	return emit_control(link, (struct request){.action = ACTION_PRESENCE}) &&
+	       link->channel->ops->send(link->channel);
+}
+
 void link_say_farewell(struct link *link, bool may_return)
 {
 	struct channel *channel = link->channel;
@@ -82,8 +88,7 @@ void link_say_farewell(struct link *link, bool may_return)
 		return;
 	defer_cancellation();
 	/* A record could wait behind others for an owner that has stopped, or be overtaken by the next hello. */
-	if (may_return || !link_is_idle(link) || !emit_control(link, (struct request){.action = ACTION_PRESENCE}) ||
-	    !link->channel->ops->send(link->channel))
+	if (may_return || !link_is_idle(link) || !send_absence(link))
 		return dial_farewell(&link->dial, channel->host, link->source, &link->counters);
 	/* The kernel sends what a closed socket has left, but a NIC does not. */
 	for (uint64_t end = clock_now() + FAREWELL_PATIENCE; link->path == PATH_VERBS && link_receive(link) >= 0 &&
@@ -138,8 +143,7 @@ static bool return_to_verbs(struct link *link)
 	    load_relaxed(&link->writer))
 		return false;
 	struct dial dial = *link->dial.retry;
-	if (dial.contact.wants_departures && !emit_control(link, (struct request){.action = ACTION_PRESENCE}) ||
-	    !link->channel->ops->send(link->channel))
+	if (dial.contact.wants_departures && !send_absence(link))
 		return false;
 	link->dial.retry->channel = nullptr;
 	link_disconnect(link, 0);
