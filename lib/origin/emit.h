@@ -26,7 +26,8 @@ static always_inline_ struct request request_for(const struct operation *operati
 	return (struct request){
 		.action = piece->action,
 		.flags = (uint8_t)flags,
-		.type_and_notice = (uint16_t)(piece->type | (last ? operation->notice_length << 3 : 0)),
+		.type_and_notice = (uint16_t)((action_is_atomic(piece->action) ? piece->type : 0) |
+					      (last ? operation->notice_length << 3 : 0)),
 		.width = (uint32_t)piece->width,
 		.offset = offset,
 	};

@@ -419,6 +419,8 @@ static always_inline_ bool try_submit_as(p2prma_queue *queue, unsigned action, c
 					     : contiguous(action, given->remote, given->offset, given->local,
 							  given->count, all ? given->signal_add : 0);
 	op.cookie = all || extras == COOKIE_ONLY ? given->cookie : nullptr;
+	op.type = all ? given->type : P2PRMA_BYTE;
+	op.local_region = all ? given->local_region : nullptr;
 	op.notice = given->notice;
 	op.notice_length = notices ? given->notice_length : 0;
 	return try_post(queue, &op, (struct post_mode){.prompt = prompt}, !notices);
@@ -431,16 +433,21 @@ static always_inline_ bool try_submit(p2prma_queue *queue, const p2prma_op *op, 
 		       : op->action == P2PRMA_GET && try_submit_as(queue, P2PRMA_GET, op, extras, prompt);
 }
 
-/* 0 for plain, contiguous bytes. */
+/* 0 for a contiguous operation. */
 static always_inline_ uint64_t rare_fields(const p2prma_op *op)
 {
-	return op->type | op->rows | (uintptr_t)op->local_region | (uintptr_t)op->pieces | op->piece_count |
-	       op->reserved[0] | op->reserved[1];
+	return op->rows | (uintptr_t)op->pieces | op->piece_count | op->reserved[0] | op->reserved[1];
+}
+
+/* Beside the notice and the cookie. */
+static always_inline_ uint64_t extra_fields(const p2prma_op *op)
+{
+	return op->type | (uintptr_t)op->local_region | op->signal_add;
 }
 
 static always_inline_ bool is_bare_notice(const p2prma_op *op)
 {
-	return op->action == P2PRMA_PUT && !(op->count | op->offset | op->signal_add | (uintptr_t)op->cookie) &&
+	return op->action == P2PRMA_PUT && !(op->count | op->offset | extra_fields(op) | (uintptr_t)op->cookie) &&
 	       op->notice_length;
 }
 
@@ -510,7 +517,7 @@ int p2prma_submit(p2prma_queue *queue, const p2prma_op *ops, size_t count)
 	if (unlikely(count != 1) || unlikely(!queue) || unlikely(queue->refused) || unlikely(!ops) ||
 	    ready_fd_is_open(&queue->table.ready))
 		return submit(queue, ops, count);
-	if (unlikely(rare_fields(ops) | ops->signal_add | ops->notice_length))
+	if (unlikely(rare_fields(ops) | extra_fields(ops) | ops->notice_length))
 		return submit_one(queue, ops, true);
 	return ops->cookie ? submit_with_cookie(queue, ops) : submit_small(queue, ops, NO_EXTRAS);
 }
