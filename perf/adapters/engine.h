@@ -11,8 +11,8 @@ constexpr size_t MESSAGE_MAX = 256;
 /* Within it, neither side can fill the other's inbox while it is not reading its own. */
 constexpr size_t ENGINE_WINDOW_MAX = 256;
 
-/* The start of every message. The last three kinds are the engine's own. */
-struct message {
+/* The start of every message. The last three kinds are the engine's own. It may arrive at any alignment. */
+struct [[gnu::packed]] message {
 	enum : uint64_t { MESSAGE_PLAIN, MESSAGE_CREDIT, MESSAGE_DELIVERED, MESSAGE_OFFERED, MESSAGE_TAKEN } kind;
 	uint64_t number;
 };
