@@ -107,7 +107,9 @@ bool has_route(const struct local_address *from, const struct address *to)
 		struct rtmsg route;
 		char attributes[256];
 	} message = {
-		.header = {NLMSG_LENGTH(sizeof(struct rtmsg)), RTM_GETROUTE, NLM_F_REQUEST},
+		.header = {.nlmsg_len = NLMSG_LENGTH(sizeof(struct rtmsg)),
+			   .nlmsg_type = RTM_GETROUTE,
+			   .nlmsg_flags = NLM_F_REQUEST},
 		.route = {start ? AF_INET : AF_INET6, (uint8_t)(8 * size), (uint8_t)(8 * size),
 			  .rtm_flags = RTM_F_FIB_MATCH},
 	};

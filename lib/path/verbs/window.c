@@ -81,7 +81,7 @@ static bool binder_open(struct device *device)
 	struct ibv_gid_entry gids[256];
 	ssize_t count = ibv_query_gid_table(device->context, gids, array_length(gids), 0);
 	struct ibv_cq *cq = device->binder_cq = ibv_create_cq(device->context, 1, nullptr, nullptr, 0);
-	struct ibv_qp_init_attr wanted = {.send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_RC};
+	struct ibv_qp_init_attr wanted = {.send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC};
 	device->binder = cq ? ibv_create_qp(device->domain, &wanted) : nullptr;
 	while (device->binder && count-- > 0)
 		if (connect_to_itself(device->binder, &gids[count]))
