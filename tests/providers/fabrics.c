@@ -137,7 +137,7 @@ static void cut(bool broken)
 
 static void mend(void)
 {
-	run_command("ip link set rdma2 up");
+	run_command("ip link set rdma1 carrier on");
 	cut(false);
 }
 
@@ -181,22 +181,31 @@ Restoring(cable, a_silent_address_falls_to_tcp_without_the_timeout_and_returns_t
 	check_eq(peer_receive(owner, &(p2prma_notice){}, 150), 0);
 }
 
+static void start_atomic(struct peer *self, void *argument)
+{
+	struct attempt *attempt = argument;
+
+	check_ok(p2prma_fetch_add(self->queue, attempt->remote, 0, 0, nullptr));
+}
+
+/* By its carrier, since a Soft-RoCE device whose interface has been set down never connects again. */
 Restoring(cable, a_port_that_goes_down_is_named_and_works_again, mend)
 {
 	require_guest();
-	struct peer *origin = peer_spawn(ASLEEP, "device=rxe2"), *owner = peer_spawn(ASLEEP, "device=rxe3");
+	struct peer *origin = peer_spawn(ASLEEP, "device=rxe1"), *owner = peer_spawn(ASLEEP, "device=rxe1");
 	struct target *target = target_open_in(owner, REGISTERED, 8, READ_WRITE, nullptr);
 	struct attempt attempt = {.handle = target->handle, .length = target->length};
 
+	run_command("ip link set rdma1 carrier on");
 	expect_attempt(origin, &attempt, 0);
-	cut(true);
+	peer_stop(owner);
+	peer_call(origin, start_atomic, &attempt);
 	peer_start(origin, run_attempt, &attempt);
-	sleep_ms(100);
-	run_command("ip link set rdma2 down");
+	run_command("ip link set rdma1 carrier off");
 	peer_finish(origin, &attempt);
 	check_eq(attempt.status, -ECONNRESET);
-	check_contains(attempt.error, "port 1 of the RDMA device rxe2 went down");
+	check_contains(attempt.error, "port 1 of the RDMA device rxe1 went down");
 	mend();
-	check_soon(strstr(description(origin), "198.18.2.1, RDMA"));
-	expect_attempt(origin, &attempt, 0);
+	peer_resume(owner);
+	check_soon((peer_call(origin, run_attempt, &attempt), !attempt.status));
 }

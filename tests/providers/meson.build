@@ -7,6 +7,9 @@ quirks = shared_library('quirks', 'quirks.c', dependencies: [verbs_deps, threads
 foreach name : ['faults', 'pinning', 'providers', 'signals']
   program = executable(name, name + '.c', link_with: quirks, dependencies: harness_dep)
   harness_programs += {'name': name, 'program': program, 'paths': ['verbs']}
+  if name == 'pinning'
+    test('destinations', program, args: 'destinations/*', suite: 'siw', env: {'TEST_PATH': 'verbs'}, kwargs: harness_test)
+  endif
 endforeach
 
 test(

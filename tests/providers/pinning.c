@@ -32,10 +32,10 @@ static void connect_and_add(p2prma_context *context, p2prma_remote *remote, size
 		check_ok(p2prma_flush(queues[i], PATIENCE_MS));
 }
 
-/* Shared queues come in steps, which 64 connections or 512 fill. */
+/* Shared queues come in steps, which 512 connections fill. */
 Standalone(pinning, a_further_connection_takes_64_kib_and_no_descriptor)
 {
-	size_t few = 4, count = scaled(20) > 1 ? 512 : 128;
+	size_t few = 4, count = 512;
 
 	quirks.queues_are_charged = true;
 	struct peer *owner = peer_spawn(ASLEEP, nullptr);

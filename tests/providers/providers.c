@@ -194,7 +194,10 @@ Scenario(blame, only_what_met_a_released_region_fails_and_nothing_runs_twice, 0)
 		plan_mix(rig, &random, round % 2);
 		quirks.before_refusal = let_the_owner_go_first;
 		(round % 2 ? run_with_cookies : run_without_cookies)(rig->queue);
-		check(!quirks.before_refusal);
+		/* No completion tells of a refusal on iWARP. */
+		check_eq(!!quirks.before_refusal, quirks.iwarp);
+		if (quirks.before_refusal)
+			let_the_owner_go_first();
 		check_mix(rig->owner);
 	}
 	check_eq(counter(rig->context, "connections.made"), 1);

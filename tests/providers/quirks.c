@@ -123,8 +123,12 @@ static void forget(const void *object)
 {
 	struct note *note = note_on(object);
 
-	if (note->charge)
+	if (note->charge) {
+		struct ibv_pd *domain = note->charge->pd;
+
 		original(ibv_dereg_mr)(note->charge);
+		ibv_dealloc_pd(domain);
+	}
 	quirks.writable_bytes -= note->writable_bytes;
 	pthread_mutex_lock(&lock);
 	note->object = nullptr;
@@ -140,11 +144,17 @@ static size_t power_of_two(size_t least)
 	return size;
 }
 
-static bool charge(const void *queue, struct ibv_pd *domain, size_t bytes)
+static bool charge(const void *queue, struct ibv_context *context, size_t bytes)
 {
-	static char pages[1 << 21] __attribute__((aligned(4096)));
+	alignas(4096) static char pages[1 << 21];
 
-	return !quirks.queues_are_charged || (note_on(queue)->charge = original(ibv_reg_mr)(domain, pages, bytes, 0));
+	if (!quirks.queues_are_charged)
+		return true;
+	struct ibv_pd *domain = original(ibv_alloc_pd)(context);
+	if ((note_on(queue)->charge = original(ibv_reg_mr)(domain, pages, bytes, 0)))
+		return true;
+	ibv_dealloc_pd(domain);
+	return false;
 }
 
 static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
@@ -156,7 +166,6 @@ static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
 }
 
 static struct ibv_context *_Atomic last_context;
-static struct ibv_pd *_Atomic last_domain;
 static atomic_int injection_fd;
 static _Atomic enum ibv_event_type injected_event;
 
@@ -167,6 +176,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *wanted)
 	if (context && quirks.sysfs)
 		snprintf(wanted->ibdev_path, sizeof(wanted->ibdev_path), "%s/%s", quirks.sysfs, wanted->name);
 	last_context = context;
+	quirks.iwarp = wanted->transport_type == IBV_TRANSPORT_IWARP;
 	return context;
 }
 
@@ -212,7 +222,7 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 	context->ops.post_send = post_send;
 	context->ops.poll_cq = poll_cq;
 	context->ops.req_notify_cq = req_notify_cq;
-	return last_domain = original(ibv_alloc_pd)(context);
+	return original(ibv_alloc_pd)(context);
 }
 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *user, struct ibv_comp_channel *channel,
@@ -221,7 +231,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *use
 	struct ibv_cq *cq = original(ibv_create_cq)(context, entries, user, channel, vector);
 
 	quirks.completion_queues++;
-	if (!cq || charge(cq, last_domain, power_of_two(((size_t)entries + 1) * 64)))
+	if (!cq || charge(cq, context, power_of_two(((size_t)entries + 1) * 64)))
 		return cq;
 	ibv_destroy_cq(cq);
 	errno = ENOMEM;
@@ -234,7 +244,7 @@ struct ibv_srq *ibv_create_srq(struct ibv_pd *domain, struct ibv_srq_init_attr *
 	struct ibv_srq *srq = original(ibv_create_srq)(domain, attributes);
 
 	quirks.shared_receive_queues++;
-	if (!srq || charge(srq, domain, bytes))
+	if (!srq || charge(srq, domain->context, bytes))
 		return srq;
 	ibv_destroy_srq(srq);
 	errno = ENOMEM;
@@ -283,7 +293,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *att
 	struct ibv_qp *qp = original(ibv_create_qp)(domain, attributes);
 	if (!qp)
 		return nullptr;
-	if (!charge(qp, domain, bytes)) {
+	if (!charge(qp, domain->context, bytes)) {
 		ibv_destroy_qp(qp);
 		errno = ENOMEM;
 		return nullptr;

@@ -29,9 +29,10 @@ extern struct quirks {
 	void (*_Atomic before_registration)(void);
 
 	atomic_uint inlined, refusals, events, registrations, completion_queues, shared_receive_queues; /* Counts. */
-	atomic_uint most_pieces;      /* In one work request. */
-	atomic_uint traffic_class;    /* Of the last queue pair that was connected. */
-	const char *_Atomic device;   /* Its name. */
+	atomic_uint most_pieces;    /* In one work request. */
+	atomic_uint traffic_class;  /* Of the last queue pair that was connected. */
+	const char *_Atomic device; /* Its name. */
+	atomic_bool iwarp;
 	atomic_size_t writable_bytes; /* That are registered for peers to write. */
 } quirks;
 

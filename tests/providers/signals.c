@@ -133,6 +133,7 @@ Scenario(signals, of_a_stale_handle_fail_and_cancel_later_ones, 0)
 		signal_once(rig->queue, live);
 	}
 	check_eq(target_signal(live), 5);
+	check_eq(counter(rig->context, "connections.made"), 1);
 }
 
 Standalone(signals, add_up_over_origins_paths_and_more_regions_than_cells)

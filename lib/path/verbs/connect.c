@@ -43,11 +43,38 @@ int id_create(struct verbs_path *path, void *context, enum rdma_port_space space
 	return 0;
 }
 
-static void id_destroy(struct rdma_cm_id **id)
+static bool port_is_down(const struct rdma_cm_id *id)
 {
-	if (*id)
+	struct ibv_port_attr port;
+	return id->verbs && !ibv_query_port(id->verbs, id->port_num, &port) && port.state != IBV_PORT_ACTIVE;
+}
+
+/* Destroying an id tells the peer once. While the port is down that would be lost, so the id is parked until it is up.
+ */
+static void id_destroy(struct verbs_path *path, struct rdma_cm_id **id)
+{
+	struct parked_id *parked = *id && port_is_down(*id) ? malloc(sizeof(*parked)) : nullptr;
+	if (parked) {
+		*parked = (struct parked_id){*id, path->parked};
+		path->parked = parked;
+		(*id)->context = nullptr;
+	} else if (*id) {
 		rdma_destroy_id(*id);
+	}
 	*id = nullptr;
+}
+
+void parked_ids_destroy(struct verbs_path *path, bool all)
+{
+	for (struct parked_id **place = &path->parked, *parked; (parked = *place);) {
+		if (!all && port_is_down(parked->id)) {
+			place = &parked->next;
+			continue;
+		}
+		rdma_destroy_id(parked->id);
+		*place = parked->next;
+		free(parked);
+	}
 }
 
 static struct verbs_channel *channel_open(struct verbs_path *path, bool owner)
@@ -87,7 +114,7 @@ static void end_probe(struct verbs_channel *verbs)
 		loop_unwatch(&verbs->channel.host->loop, connection->probe_fd);
 	descriptor_close(connection->probe_fd);
 	connection->probe_fd = -1;
-	id_destroy(&connection->probe_id);
+	id_destroy(verbs->path, &connection->probe_id);
 }
 
 static void end_attempt(struct verbs_channel *verbs)
@@ -95,7 +122,7 @@ static void end_attempt(struct verbs_channel *verbs)
 	end_probe(verbs);
 	queue_pair_close(verbs, verbs->connection.building);
 	verbs->connection.building = nullptr;
-	id_destroy(&verbs->connection.id);
+	id_destroy(verbs->path, &verbs->connection.id);
 }
 
 static int compare_tokens(const void *left, const void *right)
@@ -114,7 +141,7 @@ static void channel_free(struct verbs_channel *verbs)
 {
 	struct connection *connection = &verbs->connection;
 	end_attempt(verbs);
-	id_destroy(&connection->old_id);
+	id_destroy(verbs->path, &connection->old_id);
 	set_step(verbs, SETTLED);
 	if (connection->started)
 		LIST_REMOVE(verbs, connection.in_path);
@@ -156,7 +183,7 @@ static void hand_over(struct verbs_channel *verbs)
 	channel_wake(verbs, false);
 	queue_pair_close(verbs, unused);
 	end_probe(verbs);
-	id_destroy(&connection->old_id);
+	id_destroy(verbs->path, &connection->old_id);
 }
 
 static void mark_reached(struct verbs_channel *verbs)
@@ -306,6 +333,9 @@ static int take_origin_event(struct verbs_channel *verbs, const struct cm_event 
 			       ?: rdma_resolve_route(event->id, RESOLVE_MS) ? system_fault("resolve its RDMA route")
 									    : 0;
 	case RDMA_CM_EVENT_ROUTE_RESOLVED:
+		if (port_is_down(event->id))
+			return fault(ENETDOWN, "port %u of the RDMA device %s is down", event->id->port_num,
+				     ibv_get_device_name(event->id->verbs->device));
 		/* A firewall may drop what comes to port 0, which is all that an owner without tcp has. */
 		return verbs->device->is_siw || (verbs->device->iwarp && verbs->connection.tcp_port)
 			       ? probe_by_tcp(verbs)
@@ -346,14 +376,14 @@ static void attempt(struct verbs_channel *verbs, uint64_t patience)
 }
 
 /* An origin that has heard nothing has already waited for as long as its NIC tried. */
-static void begin_resuming(struct verbs_channel *verbs, bool was_silent)
+static void begin_resuming(struct verbs_channel *verbs, enum ibv_wc_status failure)
 {
 	struct connection *connection = &verbs->connection;
 	const struct options *options = &verbs->channel.host->options;
 	uint64_t patience = options->timeout * SECOND;
 	if (verbs->owner)
 		patience = verbs->device->iwarp ? IWARP_RETURN : patience + ATTEMPT_MIN;
-	else if (was_silent)
+	else if (failure == IBV_WC_RETRY_EXC_ERR)
 		patience -= retry_time(options);
 	host_log(verbs->channel.host, LOG_DEBUG, "verbs: a queue pair has failed, and is to be replaced");
 	connection->deadline = deadline_after(patience);
@@ -364,8 +394,13 @@ static void begin_resuming(struct verbs_channel *verbs, bool was_silent)
 	/* It stays until the owner has moved on, or that would take the origin to have left. */
 	connection->old_id = connection->id;
 	connection->id = nullptr;
-	if (stop_newest(verbs))
-		attempt(verbs, ATTEMPT_MIN);
+	if (!stop_newest(verbs))
+		return;
+	if (failure == IBV_WC_REM_ACCESS_ERR || failure == IBV_WC_RETRY_EXC_ERR || verbs->device->iwarp)
+		return attempt(verbs, ATTEMPT_MIN);
+	/* Its port may be on the way down, and the event that says so has yet to come. */
+	connection->attempt_deadline = deadline_after(ATTEMPT_MIN);
+	set_step(verbs, PAUSING);
 }
 
 /* A partition may end just before the deadline, so one more attempt starts then. */
@@ -439,7 +474,7 @@ static void take_resumption(struct verbs_path *path, const struct cm_event *requ
 		return turn_away(path, request->id, fault(ECONNRESET, "the connection that it would resume has ended"));
 	verbs->connection.attempts = resumption->attempt;
 	end_attempt(verbs);
-	begin_resuming(verbs, false);
+	begin_resuming(verbs, IBV_WC_WR_FLUSH_ERR);
 	int status = prepare_queue_pair(verbs, request->id);
 	if (!status) {
 		struct acceptance acceptance = {
@@ -516,7 +551,7 @@ static void take_event(struct verbs_channel *verbs, const struct cm_event *event
 	enum rdma_cm_event_type type = event->type;
 	if (type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
 		channel_end(verbs, fault(ENETDOWN, "its RDMA device was removed"));
-		id_destroy(&connection->old_id);
+		id_destroy(verbs->path, &connection->old_id);
 		return end_attempt(verbs);
 	}
 	if (event->id == connection->probe_id)
@@ -562,14 +597,14 @@ static void attend(struct verbs_channel *verbs, bool closed)
 		return channel_free(verbs);
 	pthread_mutex_lock(&verbs->lock);
 	bool halted = verbs->newest && verbs->newest->halted;
-	bool was_silent = halted && atomic_load(&verbs->newest->failure) == IBV_WC_RETRY_EXC_ERR;
+	enum ibv_wc_status failure = halted ? atomic_load(&verbs->newest->failure) : IBV_WC_SUCCESS;
 	struct region_facts wanted = verbs->wanted;
 	pthread_mutex_unlock(&verbs->lock);
 	if (!verbs->connection.started) {
 		enlist(verbs);
 		attempt(verbs, ATTEMPT_MIN);
 	} else if (halted && !verbs->connection.resuming && !verbs->connection.has_ended) {
-		begin_resuming(verbs, was_silent);
+		begin_resuming(verbs, failure);
 	}
 	if (!wanted.key)
 		return;

@@ -75,9 +75,14 @@ static bool step(void *path, bool)
 	return false;
 }
 
+static void maintain(void *path, uint64_t)
+{
+	parked_ids_destroy(path, false);
+}
+
 static int start_listening(struct verbs_path *path)
 {
-	static const struct source_handlers handlers = {.step = step};
+	static const struct source_handlers handlers = {.step = step, .maintain = maintain};
 	struct loop *loop = &path->path.host->loop;
 	if ((path->timer_fd = descriptor_own(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK))) < 0)
 		return system_fault("make a timer");
@@ -95,6 +100,7 @@ static void verbs_close(struct path *generic)
 	stop_listening(path);
 	while (!STAILQ_EMPTY(&path->callers))
 		step(path, false);
+	parked_ids_destroy(path, true);
 	if (path->events) {
 		loop_unwatch(loop, path->events->fd);
 		descriptor_disown(path->events->fd);

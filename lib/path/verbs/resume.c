@@ -77,14 +77,6 @@ static uint64_t find_refused(struct verbs_channel *verbs, const struct queue_pai
 	return 0;
 }
 
-/* On iWARP a refusal can cut off the answers to earlier READs. With these fences, the next one hits the first move. */
-static void fence_each_read(struct verbs_channel *verbs)
-{
-	for (uint64_t number = verbs->finished; number + 1 < verbs->staged; number++)
-		if (work_at(verbs, number)->request.opcode == IBV_WR_RDMA_READ)
-			work_at(verbs, number + 1)->request.send_flags |= IBV_SEND_FENCE;
-}
-
 static void carry_over(struct verbs_channel *verbs, struct queue_pair *old, const struct acceptance *peer)
 {
 	work_finish_before(verbs, atomic_load(&old->completed));
@@ -93,7 +85,7 @@ static void carry_over(struct verbs_channel *verbs, struct queue_pair *old, cons
 	if (stale_key)
 		drop_stale_moves(verbs, stale_key);
 	if (verbs->device->iwarp)
-		fence_each_read(verbs);
+		verbs->replay_end = verbs->posted;
 	bool fruitless = !stale_key && verbs->finished == verbs->finished_at_failure;
 	verbs->fruitless_failures = fruitless ? verbs->fruitless_failures + 1 : 0;
 	verbs->finished_at_failure = verbs->finished;
@@ -157,7 +149,10 @@ void work_reap(struct verbs_channel *verbs)
 	uint64_t completions = load_relaxed(&pair->completions);
 	count_event(verbs->channel.counters, VERBS_COMPLETIONS, completions - pair->counted);
 	pair->counted = completions;
+	bool replaying = verbs->finished < verbs->replay_end;
 	work_finish_before(verbs, completed);
+	if (unlikely(replaying))
+		work_post(verbs);
 	if (unlikely(failed) && verbs->running)
 		work_halt(verbs);
 }

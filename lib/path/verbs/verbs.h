@@ -88,6 +88,10 @@ struct verbs_path {
 	int timer_fd;
 	uint64_t next_tick;
 	LIST_HEAD(, verbs_channel) channels, connecting;
+	struct parked_id {
+		struct rdma_cm_id *id;
+		struct parked_id *next;
+	} *parked;
 	void *accepted;			       /* A tree of channels, by token. */
 	struct buffer reserve[RESERVE_PIECES]; /* Some of RLIMIT_MEMLOCK, which regions can't take from connections. */
 
@@ -236,7 +240,8 @@ struct verbs_channel {
 	struct target small_target;	/* ...to this region. */
 	uint64_t reads_end, gets_end;	/* Past the last READ, and the last whose bytes matter. */
 	uint64_t finished_at_failure, probed_at;
-	uint64_t drops; /* How often moves have been failed. */
+	uint64_t replay_end; /* On iWARP, past the work that a failed queue pair had been given. */
+	uint64_t drops;	     /* How often moves have been failed. */
 	unsigned fruitless_failures;
 	size_t inline_max;
 	struct ring bounce;
@@ -477,4 +482,5 @@ int verbs_accept(struct channel *channel);
 void verbs_disconnect(struct channel *channel);
 [[nodiscard("it may have failed")]] int id_create(struct verbs_path *path, void *context, enum rdma_port_space space,
 						  struct rdma_cm_id **id);
+void parked_ids_destroy(struct verbs_path *path, bool all);
 void connections_step(struct verbs_path *path);

@@ -131,21 +131,34 @@ void work_halt(struct verbs_channel *verbs)
 	channel_call_service(verbs);
 }
 
+/* On iWARP a refusal can cut off the answers to earlier READs. One at a time, it can hit only the first move. */
+static uint64_t replay_step(struct verbs_channel *verbs)
+{
+	uint64_t end = verbs->posted;
+	if (verbs->finished == verbs->posted)
+		while (work_at(verbs, end++)->request.opcode != IBV_WR_RDMA_READ)
+			;
+	return end;
+}
+
 void work_post(struct verbs_channel *verbs)
 {
 	if (verbs->posted == verbs->staged || !verbs->running)
 		return;
 	if (verbs->device->iwarp && verbs->reads_end != verbs->staged)
 		work_stage_confirmation(verbs);
+	uint64_t end = unlikely(verbs->finished < verbs->replay_end) ? replay_step(verbs) : verbs->staged;
+	if (end == verbs->posted)
+		return;
 	/* A NIC frees its slots only when a later completion is polled, so every chain ends with one. */
-	struct ibv_send_wr *last = &work_at(verbs, verbs->staged - 1)->request, *after = last->next, *refused;
+	struct ibv_send_wr *last = &work_at(verbs, end - 1)->request, *after = last->next, *refused;
 	last->send_flags |= IBV_SEND_SIGNALED;
 	last->next = nullptr;
 	defer_cancellation();
 	source_note_work(verbs->channel.source);
 	int code = ibv_post_send(verbs->pair->qp, &work_at(verbs, verbs->posted)->request, &refused);
 	last->next = after;
-	verbs->posted = verbs->staged;
+	verbs->posted = end;
 	count_event(verbs->channel.counters, VERBS_POSTS, 1);
 	if (code) /* Some providers leave `refused` unset, and some refuse work once the queue pair has failed. */
 		work_halt(verbs);
