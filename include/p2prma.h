@@ -327,7 +327,8 @@ typedef struct {
 	size_t length;
 	uint64_t sender; /**< The p2prma_context_id() of its origin, by that origin's own word. */
 	int status;	 /**< 0, or -ECONNRESET for a departure. */
-	unsigned char bytes[P2PRMA_NOTICE_MAX]; /**< Only length of them are written. */
+	int padding;	 /**< Means nothing. */
+	unsigned char bytes[P2PRMA_NOTICE_MAX]; /**< 8-byte aligned. Only length of them are written. */
 } p2prma_notice;
 
 /**

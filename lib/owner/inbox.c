@@ -12,6 +12,8 @@
 constexpr size_t BLOCK_MIN = 448;
 constexpr size_t BLOCK_MAX = 8 * KIB;
 
+static_assert(offsetof(p2prma_notice, bytes) % 8 == 0, "programs read their own structures there");
+
 /* A call of p2prma_notice_receive. */
 struct collection {
 	struct inbox *inbox;
