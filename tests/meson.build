@@ -75,7 +75,7 @@ foreach folder : ['cuda', 'failures', 'memory', 'promises', 'providers', 'starpu
 endforeach
 
 # Tests that run alone go first, and then the long ones, so that no CPU waits at the end.
-longest = ['cuda', 'failures-guest', 'failures-networks', 'failures-owners', 'promises-room', 'strangers']
+longest = ['cuda', 'failures-networks', 'failures-owners', 'pinning', 'promises-room', 'strangers']
 # On verbs, these are in the suite 'siw' too.
 on_iwarp = ['atomics', 'connections', 'notices', 'ordering', 'random', 'regions', 'signals', 'tiles', 'transfers']
 # These run again with a device's limits shrunk, so that splitting and credits come into play.

@@ -90,32 +90,34 @@ struct local_address *addresses_find(const struct local_addresses *addresses, co
 	return nullptr;
 }
 
-static void add_attribute(struct nlmsghdr *message, unsigned short type, const void *bytes, size_t length)
+struct route_query {
+	struct nlmsghdr header;
+	struct rtmsg route;
+	char attributes[256];
+};
+
+static void add_attribute(struct route_query *query, unsigned short type, const void *bytes, size_t length)
 {
-	struct rtattr *attribute = (struct rtattr *)((char *)message + message->nlmsg_len);
-	*attribute = (struct rtattr){(unsigned short)RTA_LENGTH(length), type};
-	memcpy(RTA_DATA(attribute), bytes, length);
-	message->nlmsg_len += attribute->rta_len;
+	struct rtattr attribute = {(unsigned short)RTA_LENGTH(length), type};
+	char *end = query->attributes + query->header.nlmsg_len - offsetof(struct route_query, attributes);
+	memcpy(mempcpy(end, &attribute, sizeof(attribute)), bytes, length);
+	query->header.nlmsg_len += attribute.rta_len;
 }
 
 /* Without RTM_F_FIB_MATCH, IPv4 takes any address to be on the link of an interface that is named. */
 bool has_route(const struct local_address *from, const struct address *to)
 {
 	size_t size = address_is_v4(to) ? sizeof(struct in_addr) : sizeof(*to), start = sizeof(*to) - size;
-	struct {
-		struct nlmsghdr header;
-		struct rtmsg route;
-		char attributes[256];
-	} message = {
+	struct route_query message = {
 		.header = {.nlmsg_len = NLMSG_LENGTH(sizeof(struct rtmsg)),
 			   .nlmsg_type = RTM_GETROUTE,
 			   .nlmsg_flags = NLM_F_REQUEST},
 		.route = {start ? AF_INET : AF_INET6, (uint8_t)(8 * size), (uint8_t)(8 * size),
 			  .rtm_flags = RTM_F_FIB_MATCH},
 	};
-	add_attribute(&message.header, RTA_DST, to->bytes + start, size);
-	add_attribute(&message.header, RTA_SRC, from->subnet.address.bytes + start, size);
-	add_attribute(&message.header, RTA_OIF, &(unsigned){if_nametoindex(from->interface)}, sizeof(unsigned));
+	add_attribute(&message, RTA_DST, to->bytes + start, size);
+	add_attribute(&message, RTA_SRC, from->subnet.address.bytes + start, size);
+	add_attribute(&message, RTA_OIF, &(unsigned){if_nametoindex(from->interface)}, sizeof(unsigned));
 	int fd = descriptor_own(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE));
 	bool answered = fd >= 0 && send(fd, &message, message.header.nlmsg_len, 0) > 0 &&
 			recv(fd, &message, sizeof(message), MSG_DONTWAIT) > 0;

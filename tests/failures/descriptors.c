@@ -76,7 +76,7 @@ Standalone(descriptors, too_few_to_open_a_context)
 	check_ok(p2prma_context_close(context));
 }
 
-/* On verbs they take none, but for a moment at an iWARP origin. */
+/* On verbs they take none. */
 static bool connections_take_descriptors(void)
 {
 	return !on_path("verbs");

@@ -3,7 +3,7 @@ failures_dep = declare_dependency(
   dependencies: [harness_dep, cc.find_library('dl')],
 )
 
-# 'guest' changes the whole machine, so it runs only inside tools/rxe-vm.
+# 'guest' changes the whole machine, so it runs only inside tools/rxe-vm, and alone: others would use its devices.
 failure_programs = {
   'closing': every_path,
   'containers': ['shm', 'tcp'],
@@ -16,5 +16,5 @@ failure_programs = {
 }
 foreach name, paths : failure_programs
   program = executable(name, name + '.c', dependencies: failures_dep)
-  harness_programs += {'name': 'failures-' + name, 'program': program, 'paths': paths}
+  harness_programs += {'name': 'failures-' + name, 'program': program, 'paths': paths, 'serial': name == 'guest'}
 endforeach

@@ -8,7 +8,8 @@ foreach name : ['faults', 'pinning', 'providers', 'signals']
   program = executable(name, name + '.c', link_with: quirks, dependencies: harness_dep)
   harness_programs += {'name': name, 'program': program, 'paths': ['verbs']}
   if name == 'pinning'
-    test('destinations', program, args: 'destinations/*', suite: 'siw', env: {'TEST_PATH': 'verbs'}, kwargs: harness_test)
+    iwarp_env = {'TEST_PATH': 'verbs'}
+    test('destinations', program, args: 'destinations/*', suite: 'siw', env: iwarp_env, kwargs: harness_test)
   endif
 endforeach
 

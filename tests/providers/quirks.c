@@ -108,13 +108,14 @@ static struct note {
 
 static struct note *note_on(const void *object)
 {
+	static struct note *end = notes;
 	struct note *note = notes, *vacant = nullptr;
 
 	pthread_mutex_lock(&lock);
-	for (; note < notes + sizeof(notes) / sizeof(*notes) && note->object != object; note++)
-		vacant = vacant ?: note->object ? nullptr : note;
-	if (note == notes + sizeof(notes) / sizeof(*notes))
-		*(note = vacant) = (struct note){.object = object};
+	for (; note < end && note->object != object; note++)
+		vacant = note->object ? vacant : note;
+	if (note == end)
+		*(note = vacant ?: end++) = (struct note){.object = object};
 	pthread_mutex_unlock(&lock);
 	return note;
 }

@@ -84,13 +84,15 @@ static struct work *find_continued(struct verbs_channel *verbs, const struct tar
 
 static void add_piece(struct verbs_channel *verbs, struct work *work, struct ibv_sge piece, struct hold hold)
 {
-	struct ibv_sge *last = &work->pieces[MAX(work->request.num_sge, 1) - 1];
+	unsigned count = (unsigned)work->request.num_sge % PIECES_MAX;
+	struct ibv_sge *last = &work->pieces[count ? count - 1 : 0];
 	bool holds = hold.pin || hold.destination;
-	if (work->request.num_sge && !holds && last->lkey == piece.lkey && last->addr + last->length == piece.addr) {
+	if (count && !holds && last->lkey == piece.lkey && last->addr + last->length == piece.addr) {
 		last->length += piece.length;
 	} else {
-		work->holds[work->request.num_sge] = hold;
-		work->pieces[work->request.num_sge++] = piece;
+		work->holds[count] = hold;
+		work->pieces[count] = piece;
+		work->request.num_sge++;
 	}
 	work->has_holds |= holds;
 	work->bounce_end = verbs->bounce.head;

@@ -232,12 +232,27 @@ void verbs_arm(struct channel *channel, unsigned interest)
 		atomic_store(&verbs_of(channel)->armed, true); /* Pairs with channel_wake. */
 }
 
+/* An iWARP device leaves it to TCP when to give up, which can take a quarter of an hour. */
+static bool has_stalled(struct verbs_channel *verbs)
+{
+	if (verbs->posted == verbs->finished || verbs->finished != verbs->stalled_at) {
+		verbs->stalled_at = verbs->posted == verbs->finished ? 0 : verbs->finished;
+		verbs->stall = deadline_after(verbs->channel.host->options.timeout * SECOND);
+	}
+	return deadline_passed(&verbs->stall, false);
+}
+
 /* An idle queue pair never notices that its peer's host has gone, so send it an empty WRITE now and then. */
 void verbs_maintain(struct channel *channel, uint64_t now, bool waiting)
 {
 	struct verbs_channel *verbs = verbs_of(channel);
 	if (load_relaxed(&verbs->wants_doorbells)) /* An origin may be stopped between a signal and its doorbell. */
 		cells_collect(verbs);
+	if (verbs->running && verbs->device->iwarp && has_stalled(verbs)) {
+		cause_set("its host does not answer");
+		verbs_break(verbs);
+		loop_heat(&channel->host->loop, channel->source, true);
+	}
 	if (!verbs->running || verbs->staged != verbs->finished || !verbs->probed_at) {
 		verbs->probed_at = now;
 	} else if (now - verbs->probed_at >= (waiting ? 0 : channel->host->options.timeout * SECOND) + SECOND / 2) {

@@ -242,6 +242,8 @@ struct verbs_channel {
 	uint64_t finished_at_failure, probed_at;
 	uint64_t replay_end; /* On iWARP, past the work that a failed queue pair had been given. */
 	uint64_t drops;	     /* How often moves have been failed. */
+	uint64_t stalled_at; /* On iWARP: `finished`, for as long as `stall` has run. */
+	struct deadline stall;
 	unsigned fruitless_failures;
 	size_t inline_max;
 	struct ring bounce;
