@@ -118,7 +118,7 @@ static void map_shared_pages(p2prma_remote *remote, struct segment segment)
 	if (!segment.size || start > end || !(remote->window = window_hold(remote->peer, segment)))
 		return;
 	remote->mapped_base = remote->window->segment.address + (ptrdiff_t)(first - shared);
-	remote->mapped_start = start - first;
+	store_relaxed(&remote->mapped_start, start - first);
 	remote->mapped_length = end - start;
 }
 

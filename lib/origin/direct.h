@@ -53,7 +53,8 @@ static always_inline_ void apply_mapped(const struct tile *tile, char *target)
 /* Whether the operation lies in the first `length` mapped bytes of its remote. */
 static always_inline_ bool is_mapped(const struct operation *operation, size_t length)
 {
-	return range_fits(operation->offset - operation->remote->mapped_start, operation->extent, length) &&
+	return range_fits(operation->offset - load_relaxed(&operation->remote->mapped_start), operation->extent,
+			  length) &&
 	       (operation->extent || length);
 }
 

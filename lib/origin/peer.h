@@ -55,7 +55,8 @@ struct p2prma_remote {
 	_Atomic size_t reach[RIGHTS_MASK + 1]; /* By the rights that are needed. 0 without them. */
 
 	/* Once it is attached: where its region is in the owner's store, and which bytes of it are mapped. */
-	size_t mapped_start, mapped_length;
+	_Atomic size_t mapped_start; /* A check reads it before then too, when `reach` is 0. */
+	size_t mapped_length;
 	char *mapped_base; /* Where offset 0 would be. */
 	struct slot *slot;
 	const _Atomic uint32_t *life;
