@@ -18,11 +18,9 @@ Scenario(allocation, what_malloc_refuses_is_refused, 0)
 	const size_t lengths[] = {all / 4, all / 2, 2 * all, 50 * all, PTRDIFF_MAX, SIZE_MAX - 100, SIZE_MAX};
 
 	for (size_t i = 0; i < COUNT_OF(lengths); i++) {
-		void *volatile granted = malloc(lengths[i]);
-		int expected = granted ? 0 : -ENOMEM;
+		int expected = malloc_grants(lengths[i]) ? 0 : -ENOMEM;
 		p2prma_region *region = nullptr;
 
-		free(granted);
 		check_eq(p2prma_region_alloc(rig->context, lengths[i], READ_WRITE, &region), expected);
 		check_ok(p2prma_region_release(region));
 	}

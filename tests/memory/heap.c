@@ -154,13 +154,12 @@ Scenario(heap, what_malloc_refuses_is_refused, 0)
 	const size_t sizes[] = {0, all / 4, 2 * all, 50 * all, (size_t)1 << 47, PTRDIFF_MAX, SIZE_MAX - 100, SIZE_MAX};
 
 	for (size_t i = 0; i < COUNT_OF(sizes); i++) {
-		void *volatile granted = malloc(sizes[i]), *data = &all;
+		void *data = &all;
 
-		if (granted)
+		if (malloc_grants(sizes[i]))
 			data = allocate(rig->context, sizes[i]);
 		else
 			check_error(p2prma_memory_alloc(rig->context, sizes[i], &data), ENOMEM);
-		free(granted);
 		free_quietly(rig->context, data);
 	}
 }

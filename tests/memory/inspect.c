@@ -2,6 +2,7 @@
 #include "inspect.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -102,4 +103,14 @@ void set_limit(int resource, size_t most)
 	check_ok(getrlimit(resource, &limit));
 	limit.rlim_cur = most;
 	check_ok(setrlimit(resource, &limit));
+}
+
+bool malloc_grants(size_t size)
+{
+	mallopt(M_PERTURB, 0); /* Meson turns that on, and malloc would then fill gigabytes. */
+	void *volatile block = malloc(size);
+	bool granted = block;
+
+	free(block);
+	return granted;
 }

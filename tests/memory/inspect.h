@@ -23,3 +23,4 @@ size_t store_resident(int store);
 void await_store_resident(int store, size_t at_most);
 
 void set_limit(int resource, size_t most);
+bool malloc_grants(size_t size);
