@@ -137,7 +137,8 @@ Scenario(descriptors, too_few_at_the_owner, 0)
 			status = p2prma_remote_connect(late, target->remote, (int)allowance_ms(100), NULL);
 			check_ok(outcome(rig->queue, p2prma_fetch_add(rig->queue, target->remote, 0, 1, NULL)));
 		}
-		check(status == -ETIMEDOUT || status == -EHOSTUNREACH || (!status && (spare > 0) == connections_take_descriptors()));
+		check(status == -ETIMEDOUT || status == -EHOSTUNREACH ||
+		      (!status && (spare > 0) == connections_take_descriptors()));
 		if (status)
 			expect_logged(log, REMEDY, 1);
 		peer_call(owner, recover, &spare);

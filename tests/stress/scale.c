@@ -130,7 +130,8 @@ static struct footprint await_idle(struct peer *hub, struct footprint before, lo
 	long long bytes = verbs ? 2 * MIB + count * 256 * KIB : count * IDLE_COST_MAX;
 
 	return await_footprint(hub, before, .resident = bytes, .pinned = verbs ? MIB + count * IDLE_COST_MAX : 0,
-			       .heap = bytes, .descriptors = verbs ? 0 : 2 * count, .mappings = (verbs ? 6 : 3) * count + 8);
+			       .heap = bytes, .descriptors = verbs ? 0 : 2 * count,
+			       .mappings = (verbs ? 6 : 3) * count + 8);
 }
 
 static void measure_star(bool hub_owns)
