@@ -2,6 +2,8 @@
 /* When connections are made, which path they take, and what the counters say about it. */
 #include "harness.h"
 
+#include <sched.h>
+
 static void expect_path(p2prma_queue *queue, p2prma_remote *remote, const char *expected)
 {
 	const char *path;
@@ -42,6 +44,33 @@ Scenario(connections, can_be_made_ahead_and_wait_for_a_stopped_owner, 0)
 	check_ok(p2prma_flush(rig->queue, -1));
 	target_expect(target, 0, "x", 1);
 	check_eq(counter(rig->context, "connections.made"), 1);
+}
+
+static void give_way_to_all(void *unused)
+{
+	check_ok(sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){}));
+}
+
+/* On one CPU, the origin runs as soon as the owner's answer wakes it. */
+Standalone(connections, work_though_the_owner_is_preempted_while_it_accepts)
+{
+	cpu_set_t cpus;
+
+	CPU_ZERO(&cpus);
+	CPU_SET(sched_getcpu(), &cpus);
+	check_ok(sched_setaffinity(0, sizeof(cpus), &cpus));
+	struct peer *owner = peer_spawn_prepared(ASLEEP, "", give_way_to_all, nullptr);
+	p2prma_context *context = context_open("");
+	p2prma_queue *queue = queue_open(context);
+	struct target *target = target_open_in(owner, REGISTERED, 8, READ_WRITE, context);
+
+	for (uint64_t round = 1, seen; round <= 5; round++) {
+		check_ok(p2prma_get_signal(queue, target->remote, 0, &seen, sizeof(seen), 1));
+		check_ok(p2prma_flush(queue, PATIENCE_MS));
+		check_ok(p2prma_disconnect(queue, target->remote));
+	}
+	check_eq(target_signal(target), 5);
+	check_ok(p2prma_context_close(context));
 }
 
 Scenario(connections, an_owner_that_has_closed_is_not_found, 0)

@@ -90,14 +90,15 @@ shrunk_env = {
 
 foreach entry : harness_programs
   serial = entry.get('serial', false)
+  verbs_suites = entry['name'] in on_iwarp ? ['verbs', 'siw'] : ['verbs']
   if entry['name'] in shrunk
-    test(entry['name'] + '-shrunk', entry['program'], suite: 'verbs', env: shrunk_env, kwargs: harness_test)
+    test(entry['name'] + '-shrunk', entry['program'], suite: verbs_suites, env: shrunk_env, kwargs: harness_test)
   endif
   foreach path : entry['paths']
     test(
       entry['name'] + '-' + path,
       entry['program'],
-      suite: [path] + entry.get('suites', []) + (path == 'verbs' and entry['name'] in on_iwarp ? ['siw'] : []),
+      suite: (path == 'verbs' ? verbs_suites : [path]) + entry.get('suites', []),
       env: {'TEST_PATH': path},
       is_parallel: not serial,
       priority: serial ? 2 : (entry['name'] in longest).to_int(),

@@ -114,6 +114,8 @@ static int learn_limits(struct device *device)
 	device->has_srq = limits.max_srq && limits.max_srq_wr >= (int)(GROUP_MAX * UPDATE_SLOTS);
 	device->group_max = MIN(GROUP_MAX, (unsigned)limits.max_cqe / ENTRIES_PER_SEAT);
 	device->is_siw = limits.vendor_id == VENDOR_SIW;
+	/* A READ that waits its turn stops siw from answering the peer's. So an owner's must never wait. */
+	device->reads = MAX(device->reads, device->is_siw ? OWNER_DEPTH : 0);
 	device->honours_iova = !device->is_siw && limits.vendor_id != VENDOR_PVRDMA;
 	device->checks_window_bounds = limits.vendor_id != VENDOR_RXE;
 	device->has_windows = limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW && !device->iwarp;

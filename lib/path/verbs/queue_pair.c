@@ -7,7 +7,6 @@
 constexpr uint8_t ACK_TIMEOUT_MAX = 18; /* 4.096 us << 18 is about a second. */
 constexpr uint8_t RNR_TIMER = 12;	/* 0.64 ms. Credits should make it needless. */
 constexpr unsigned CHAIN_MAX = 64;
-constexpr unsigned OWNER_DEPTH = 32; /* An owner posts nothing but replies. */
 constexpr unsigned ROOMY_CHANNELS = 4;
 
 static const struct sizes {

@@ -124,9 +124,12 @@ static never_inline void take_news(struct verbs_channel *verbs)
 			start(verbs);
 		verbs->posted = verbs->finished;
 		verbs->running = !verbs->channel.broken;
-		/* The side that connected must be the first to send. */
-		if (verbs->device->iwarp && !verbs->owner && verbs->staged == verbs->finished)
-			work_stage_confirmation(verbs);
+		/* The side that connected must be the first to send. Until that is answered, see remind_owner. */
+		if (verbs->device->iwarp && !verbs->owner) {
+			verbs->replay_end = MAX(verbs->replay_end, verbs->finished + 1);
+			if (verbs->staged == verbs->finished)
+				work_stage_confirmation(verbs);
+		}
 		work_post(verbs);
 	}
 	if (ended && verbs->pair) /* The peer's last updates came first, but another thread may have them in hand. */

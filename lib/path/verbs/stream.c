@@ -242,12 +242,24 @@ static bool has_stalled(struct verbs_channel *verbs)
 	return deadline_passed(&verbs->stall, false);
 }
 
+/*
+ * siw answers a connection before it listens to the socket, and what comes in between lies there until more comes. So a
+ * new queue pair is given work only up to its first READ, which leaves no fence in the way of this.
+ */
+static void remind_owner(struct verbs_channel *verbs)
+{
+	defer_cancellation();
+	ibv_post_send(verbs->pair->qp, &(struct ibv_send_wr){.opcode = IBV_WR_RDMA_WRITE}, &(struct ibv_send_wr *){});
+}
+
 /* An idle queue pair never notices that its peer's host has gone, so send it an empty WRITE now and then. */
 void verbs_maintain(struct channel *channel, uint64_t now, bool waiting)
 {
 	struct verbs_channel *verbs = verbs_of(channel);
 	if (load_relaxed(&verbs->wants_doorbells)) /* An origin may be stopped between a signal and its doorbell. */
 		cells_collect(verbs);
+	if (verbs->running && verbs->device->is_siw && !verbs->owner && !load_relaxed(&verbs->pair->completed))
+		remind_owner(verbs);
 	if (verbs->running && verbs->device->iwarp && has_stalled(verbs)) {
 		cause_set("its host does not answer");
 		verbs_break(verbs);

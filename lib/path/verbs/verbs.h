@@ -22,6 +22,7 @@ constexpr unsigned RESERVE_PIECES = 2;
 constexpr unsigned ENTRIES_PER_SEAT = 64; /* In a group's completion queue. */
 constexpr unsigned OWN_SEND_ENTRIES = 16; /* Of those. A channel borrows more as it needs them. */
 constexpr unsigned PIECES_MAX = 4;	  /* Of one work request. More would lengthen every entry on mlx5. */
+constexpr unsigned OWNER_DEPTH = 32;	  /* An owner posts nothing but replies. */
 constexpr unsigned ARRIVALS_MAX = 16;
 constexpr size_t BLOCK_SIZE = 256 * KIB;
 constexpr uint8_t RETRIES = 6; /* Soft-RoCE takes 7 to mean for ever. */
