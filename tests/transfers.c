@@ -46,6 +46,24 @@ Scenario(transfers, odd_and_misaligned_sizes, ANY_MEMORY | ANY_OWNER)
 	put_and_get_each(rig, everyday_sizes, COUNT_OF(everyday_sizes));
 }
 
+Scenario(transfers, a_few_bytes_across_a_page_boundary, BOTH_MEMORIES)
+{
+	size_t page = (size_t)sysconf(_SC_PAGESIZE);
+	struct target *target = target_open(rig, 3 * page, READ_WRITE);
+	unsigned char *shadow = pattern(3 * page, 1), got[48];
+	size_t boundary = 2 * page - (uintptr_t)target->data % page;
+
+	target_write(target, 0, shadow, 3 * page);
+	for (size_t size = 8; size <= sizeof(got); size += 8)
+		for (size_t offset = boundary - size + 1; offset < boundary; offset += size / 2 - 1) {
+			check_ok(outcome(rig->queue, p2prma_get(rig->queue, target->remote, offset, got, size)));
+			check_bytes(got, shadow + offset, size);
+			fill_pattern(shadow + offset, size, offset);
+			check_ok(outcome(rig->queue, p2prma_put(rig->queue, target->remote, offset, shadow + offset, size)));
+		}
+	target_expect(target, 0, shadow, 3 * page);
+}
+
 Scenario(transfers, several_mebibytes, ANY_MEMORY | ASLEEP | POLLING)
 {
 	put_and_get_each(rig, huge_sizes, COUNT_OF(huge_sizes));

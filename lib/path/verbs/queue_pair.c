@@ -6,6 +6,8 @@
 
 constexpr uint8_t ACK_TIMEOUT_MAX = 18; /* 4.096 us << 18 is about a second. */
 constexpr uint8_t RNR_TIMER = 12;	/* 0.64 ms. Credits should make it needless. */
+/* Unless so short a payload is inline, siw's own thread may read it from whichever process ran last. */
+constexpr unsigned SIW_INLINE_MIN = 32;
 constexpr unsigned CHAIN_MAX = 64;
 constexpr unsigned ROOMY_CHANNELS = 4;
 
@@ -126,7 +128,8 @@ static struct ibv_qp *create_first(struct verbs_channel *verbs, const struct siz
 					   sizes->ring + verbs->cell_count * sizeof(struct cell), access) &&
 			pinned_buffer_open(device, &verbs->own_bounce, sizes->bounce, sink_access(device));
 	/* No attribute gives the inline limit. */
-	for (uint32_t inline_max = verbs->channel.host->options.verbs_inline; equipped; inline_max /= 2) {
+	uint32_t inline_max = MAX(verbs->channel.host->options.verbs_inline, device->is_siw ? SIW_INLINE_MIN : 0);
+	for (; equipped; inline_max /= 2) {
 		struct ibv_qp *qp = create(verbs, &inline_max);
 		verbs->inline_max = inline_max;
 		if (qp)

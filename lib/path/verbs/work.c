@@ -113,6 +113,7 @@ struct work *work_stage_confirmation(struct verbs_channel *verbs)
 {
 	struct work *work = work_stage(verbs, IBV_WR_RDMA_READ, nullptr, 0);
 	work_make_confirmation(verbs, work);
+	work->bounce_end = 0; /* The next work may have taken its bytes already. */
 	return work;
 }
 
