@@ -43,7 +43,8 @@ constexpr size_t STRING_MOVE_MIN =
 void copy_large(void *to, const void *from, size_t length)
 {
 #if defined(__x86_64__)
-	if (length <= VECTOR_MAX && __builtin_cpu_supports("avx2"))
+	/* Some processors' string moves run at half speed unless both ends are aligned alike. */
+	if ((length <= VECTOR_MAX || ((uintptr_t)to - (uintptr_t)from) % 32) && __builtin_cpu_supports("avx2"))
 		return copy_forwards(to, from, length);
 	/* Some processors crawl when a string move's destination is just ahead of its source, within a page. */
 	if (length >= STRING_MOVE_MIN && ((uintptr_t)to - (uintptr_t)from - 1) % (4 * KIB) >= CACHE_LINE - 1) {

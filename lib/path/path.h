@@ -214,10 +214,14 @@ static inline int channel_gather(struct channel *channel, size_t need)
 	return likely(channel_input(channel) >= need) ? 0 : channel->ops->receive(channel, need);
 }
 
-/* On shm the reader has had the lines ahead, and stores would wait for them one by one. */
+/*
+ * On shm the reader has had the lines ahead, and stores would wait for them one by one. Its processor's own prefetcher
+ * takes some back, so each is asked for twice.
+ */
 static inline void channel_prefetch(const struct channel *channel)
 {
-	prefetch_for_write((const void *)((uintptr_t)channel->out + KIB));
+	prefetch_for_write((const void *)((uintptr_t)channel->out + 2 * CACHE_LINE));
+	prefetch_for_write((const void *)((uintptr_t)channel->out + 8 * CACHE_LINE));
 }
 
 static inline bool channel_reserve(struct channel *channel, size_t need)

@@ -80,6 +80,7 @@ bool shm_send(struct channel *channel)
 	publish(shm);
 	ring_if_due(shm);
 	shm->batch = 0;
+	channel->out_end = channel->out + MIN(channel_room(channel), BATCH_MIN); /* The next burst starts small too. */
 	return true;
 }
 
