@@ -12,7 +12,7 @@ void burst_start(struct link *link)
 {
 	static const struct {
 		unsigned long_burst, eager_sends[2];
-	} policies[PATH_COUNT] = {[PATH_SHM] = {12, {8, 1}}, [PATH_VERBS] = {2, {1, 1}}, [PATH_TCP] = {2, {1, 0}}};
+	} policies[PATH_COUNT] = {[PATH_SHM] = {4, {8, 1}}, [PATH_VERBS] = {2, {1, 1}}, [PATH_TCP] = {2, {1, 0}}};
 	uint64_t posts = link_posts(link);
 	link->long_bursts = !link->lone_flush && posts - link->burst_start >= policies[link->path].long_burst;
 	link->eager_sends = policies[link->path].eager_sends[link->long_bursts];

@@ -8,7 +8,7 @@
 
 /* A burst is published in batches. The first are small, so that the reader starts early. */
 constexpr size_t BATCH_MIN = 2 * KIB;
-constexpr size_t BATCH_MAX = 16 * KIB;
+constexpr size_t BATCH_RECORDS = 4;
 /* The reader takes so much at a time, and asks for as much again ahead. */
 constexpr size_t WINDOW = 2 * KIB;
 
@@ -95,7 +95,7 @@ static bool claim(struct shm_channel *shm, size_t need)
 	shm->lap = shm->ring.head / SHM_RING_SIZE;
 	shm->on_trial = need >= PAST_CACHES_MIN;
 	shm->channel.past_caches = shm->on_trial && shm->trial.uncached;
-	shm->batch = MIN(MAX(2 * shm->batch, BATCH_MIN), BATCH_MAX);
+	shm->batch = MIN(MAX(MAX(2 * shm->batch, BATCH_MIN), BATCH_RECORDS * need), SHM_CHUNK);
 	shm->channel.out = shm->unsent = ring_at(&shm->ring, shm->ring.head);
 	shm->channel.out_end = shm->unsent + MIN(room, MAX(need + RECORD_OVERHEAD, shm->batch));
 	return true;
