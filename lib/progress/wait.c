@@ -18,7 +18,7 @@ constexpr uint64_t COMPUTED = 500 * MICROSECOND;
 
 static thread_local struct poller {
 	unsigned regular_polls, idle_polls, long_yields;
-	uint64_t polled_at, idle_at, yielded_at;
+	uint64_t polled_at, idle_since, idle_at, yielded_at;
 	uint64_t outrun_until; /* Till then, a yield would only hand a whole time slice to a computing thread. */
 	bool crowded;	       /* Another thread ran during the last yield. */
 	bool slept_long;
@@ -86,8 +86,9 @@ static always_inline_ void note_poll(struct poller *self, bool worked)
 		return;
 	uint64_t now = clock_now(), gap = (now - self->idle_at) / (self->crowded ? 1 : CLOCK_EVERY);
 	self->idle_at = now;
+	self->idle_since = self->idle_polls > CLOCK_EVERY ? self->idle_since : now;
 	if (gap < TIGHT_GAP && (self->crowded || self->idle_polls > CLOCK_EVERY))
-		share_core(self, now, 0);
+		share_core(self, now, self->idle_since);
 }
 
 void loop_progress(struct loop *loop)
