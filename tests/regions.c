@@ -2,6 +2,11 @@
 /* Allocation, slices, and very many regions. */
 #include "harness.h"
 
+#include <stdatomic.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #define LENGTH (64 * KIB)
 
 Scenario(regions, allocations_are_zeroed_aligned_and_apart, ALLOCATED)
@@ -75,6 +80,51 @@ Scenario(regions, a_slice_cannot_exceed_its_parent, BOTH_MEMORIES)
 	check_error(p2prma_region_slice(parent.region, 0, 100, READ_WRITE, &slice), EACCES);
 	check_ok(p2prma_region_slice(parent.region, 100, 0, 0, &slice));
 	check_error(p2prma_region_release(parent.region), EBUSY);
+}
+
+static atomic_bool is_gathering;
+
+/* Takes the place of libc's, and holds up a send of several payloads. */
+ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
+{
+	if (message->msg_iovlen > 4 && !atomic_exchange(&is_gathering, true))
+		usleep(100'000);
+	return syscall(SYS_sendmsg, fd, message, flags);
+}
+
+static void release_during_the_send(struct peer *self, void *argument)
+{
+	struct target *target = argument;
+
+	while (!atomic_load(&is_gathering))
+		usleep(100);
+	check_ok(p2prma_region_release(target->region));
+	memset(target->data, 0, LENGTH);
+}
+
+StandaloneIf(regions, a_release_waits_for_a_send_that_gathers_from_several, on_path("tcp"))
+{
+	struct peer *owner = peer_spawn(ASLEEP, "");
+	p2prma_context *context = context_open("");
+	p2prma_queue *queue = queue_open(context);
+	struct target *targets[3];
+	p2prma_op gets[COUNT_OF(targets)];
+	unsigned char *source = pattern(LENGTH, 1);
+
+	for (size_t i = 0; i < COUNT_OF(gets); i++) {
+		targets[i] = target_open_in(owner, REGISTERED, LENGTH, P2PRMA_READ, context);
+		target_write(targets[i], 0, source, LENGTH);
+		gets[i] = (p2prma_op){P2PRMA_GET, .remote = targets[i]->remote, .count = LENGTH,
+				      .local = scratch(LENGTH)};
+	}
+	check_ok(p2prma_remote_connect(queue, gets[0].remote, PATIENCE_MS, nullptr));
+	peer_start(owner, release_during_the_send, targets[0]);
+	check_eq(p2prma_submit(queue, gets, COUNT_OF(gets)), COUNT_OF(gets));
+	check_ok(p2prma_flush(queue, PATIENCE_MS));
+	peer_finish(owner, targets[0]);
+	for (size_t i = 0; i < COUNT_OF(gets); i++)
+		check_bytes(gets[i].local, source, LENGTH);
+	check_ok(p2prma_context_close(context));
 }
 
 struct crowd {

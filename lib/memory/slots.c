@@ -22,27 +22,38 @@ bool keyed_count_add(_Atomic uint64_t *word, uint64_t key, int change)
 	return true;
 }
 
-void slots_hold(struct slots *slots, struct slot *_Atomic **held, struct slot *slot)
+void slots_hold(struct slots *slots, _Atomic uintptr_t **held, const struct slot *slot)
 {
-	if (*held && load_relaxed(*held) != slot)
-		atomic_store(*held, slot);
+	if (*held && load_relaxed(*held) != (uintptr_t)slot && load_relaxed(*held) % 2 == 0)
+		atomic_store(*held, (uintptr_t)slot);
 	for (unsigned tries = 0; !*held; tries++) {
-		struct slot *_Atomic *candidate = &slots->serving[tries % SERVING_MAX];
+		_Atomic uintptr_t *candidate = &slots->serving[tries % SERVING_MAX];
 		unsigned used = atomic_load(&slots->serving_used);
 		if (used == tries && used < SERVING_MAX) /* Pairs with slots_await_executors. */
 			atomic_compare_exchange_strong(&slots->serving_used, &used, used + 1);
-		if (atomic_compare_exchange_strong(candidate, &(struct slot *){}, slot))
+		if (atomic_compare_exchange_strong(candidate, &(uintptr_t){}, (uintptr_t)slot))
 			*held = candidate;
 		else if (tries >= SERVING_MAX)
 			sched_yield();
 	}
 }
 
+/* Returns what the hazard has become. */
+static uintptr_t outwait(const _Atomic uintptr_t *hazard, uintptr_t value)
+{
+	uintptr_t now;
+	for (unsigned tries = 0; unlikely((now = atomic_load(hazard)) == value); tries++)
+		tries < 1000 ? cpu_relax() : clock_pause(10 * MICROSECOND);
+	return now;
+}
+
 void slots_await_executors(struct slots *slots, const struct slot *slot)
 {
-	for (unsigned i = atomic_load(&slots->serving_used); i--;)
-		for (unsigned tries = 0; unlikely(atomic_load(&slots->serving[i]) == slot); tries++)
-			tries < 1000 ? cpu_relax() : clock_pause(10 * MICROSECOND);
+	for (unsigned i = atomic_load(&slots->serving_used); i--;) {
+		uintptr_t next = outwait(&slots->serving[i], (uintptr_t)slot);
+		if (next % 2)
+			outwait(&slots->serving[i], next);
+	}
 }
 
 int slots_take(struct slots *slots, uint32_t *index)

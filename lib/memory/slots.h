@@ -94,9 +94,9 @@ struct slots {
 	struct store *store;
 	_Atomic uint32_t count;
 	struct slot *tiers[SLOT_TIERS];
-	/* The slots that serving threads are using: their hazard pointers. */
+	/* Serving threads' hazards: the address of the slot in use, or an odd number for any slot. */
 	alignas(CACHE_LINE) atomic_uint serving_used; /* So many of them ever have been. */
-	struct slot *_Atomic serving[SERVING_MAX];
+	_Atomic uintptr_t serving[SERVING_MAX];
 	alignas(CACHE_LINE) struct interval *free; /* Indexes below `count`. */
 	LIST_HEAD(, hazard) hazards;
 	unsigned keys_left;
@@ -116,12 +116,19 @@ static inline struct slot *slots_find(struct slots *slots, uint32_t index)
 }
 
 /* For the executor. `held` starts as nullptr. Check the key afterwards: that pairs with slots_await_executors. */
-void slots_hold(struct slots *slots, struct slot *_Atomic **held, struct slot *slot);
+void slots_hold(struct slots *slots, _Atomic uintptr_t **held, const struct slot *slot);
 
-static inline void slots_let_go(struct slot *_Atomic **held)
+/* Keeps the slot that is held, and all that follow. `step` differs from the last, or a release could wait for ever. */
+static inline void slots_hold_all(_Atomic uintptr_t *held, uint64_t step)
+{
+	if (load_relaxed(held) % 2 == 0)
+		atomic_store(held, 2 * step + 1);
+}
+
+static inline void slots_let_go(_Atomic uintptr_t **held)
 {
 	if (*held)
-		store_release(*held, nullptr); /* Pairs with slots_await_executors. */
+		store_release(*held, 0); /* Pairs with slots_await_executors. */
 	*held = nullptr;
 }
 

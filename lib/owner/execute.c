@@ -314,11 +314,12 @@ static always_inline_ int execute(struct session *session, struct request reques
 			     : protocol_fault("an unknown request");
 	if (unlikely(status))
 		return status;
-	/* The channel must read what it has borrowed before a request can change or announce that, or leave its slot.
+	/* The channel must read what it has borrowed before a request can change or announce that, or a release end it.
 	 */
-	if (unlikely(channel->borrowed) &&
-	    (request.action != P2PRMA_GET || (request.flags & (REQUEST_REGION | REQUEST_SIGNAL))))
+	if (unlikely(channel->borrowed) && (request.action != P2PRMA_GET || (request.flags & REQUEST_SIGNAL)))
 		send_replies(session);
+	else if (unlikely(channel->borrowed) && (request.flags & REQUEST_REGION))
+		slots_hold_all(session->guard, session->next);
 	const char *at = channel->in + sizeof(request);
 	struct request_rows shape = {.rows = 1};
 	if (request.flags & REQUEST_REGION) {

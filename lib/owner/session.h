@@ -14,7 +14,7 @@ struct session {
 	struct request_region region;  /* Of the next request. */
 	struct slot *slot;	       /* That region's, while `guard` holds it. */
 	size_t reach[RIGHTS_MASK + 1]; /* Likewise: how much a plain request may touch, by the rights needed. */
-	struct slot *_Atomic *guard;   /* A hazard pointer, taken only during a step. */
+	_Atomic uintptr_t *guard;      /* A hazard, taken only during a step. */
 
 	/* Request numbers: the next to run, and those before which the origin knows, and wants to know, of the end. */
 	uint64_t next, told, asked;
