@@ -119,7 +119,9 @@ static always_inline_ void track(struct link *link, const struct operation *oper
 		*pending_at(link, link->appended++) = (struct pending){
 			.end = end,
 			.cookie = operation->cookie,
-			.destination = tile->action == P2PRMA_GET ? tile->local : tile->previous,
+			.destination = route == ROUTE_MOVED	    ? nullptr
+				       : tile->action == P2PRMA_GET ? tile->local
+								    : tile->previous,
 			.length = (uint32_t)tile_bytes(tile),
 		};
 	else if (route == ROUTE_MOVED)
@@ -151,4 +153,25 @@ static always_inline_ void emit_small_write(struct link *link, const struct oper
 	track(link, operation, ROUTE_MOVED, (struct mark){.moves = end});
 	channel->ops->write_small(channel, &operation->remote->target, operation->offset, operation->tile.local,
 				  operation->tile.width);
+}
+
+/* An operation that the NIC can take as one move. False: it is more than that, or has to wait. */
+static always_inline_ bool emit_move(struct link *link, const struct operation *operation)
+{
+	struct channel *channel = link->channel;
+	const struct tile *tile = &operation->tile;
+	bool get = tile->action == P2PRMA_GET;
+	channel->operation_start = channel->moves_posted;
+	if (announces(operation) || tile->rows > 1 || tile->width > WHOLE_MOVE_MAX ||
+	    !link_has_reached(link, link->fence) ||
+	    channel->ops->move(channel, &operation->remote->target, operation->offset, tile->local, tile->width, get) <=
+		    0)
+		return false;
+	traffic_add(&link->counters.traffic[PATH_VERBS][ROUTE_MOVED], 1, tile->width);
+	track(link, operation, ROUTE_MOVED, (struct mark){.moves = channel->moves_posted});
+	if (get) /* It may have to be copied out of a bounce buffer. */
+		link->awaited.moves = channel->moves_posted;
+	else
+		link->last_write = (struct mark){link->requests, channel->moves_posted};
+	return true;
 }

@@ -152,10 +152,12 @@ static int make_room(p2prma_queue *queue, struct link *link, const struct operat
 										     : fault(ENOMEM, "out of memory");
 }
 
-/* Copies in one step, and leaves to a request only a notice, or a signal that must not overtake one. */
+/* Copies or moves in one step, and leaves to a request only a notice, or a signal that must not overtake one. */
 static never_inline bool post_direct(p2prma_queue *queue, struct link *link, struct operation *operation,
 				     enum route route)
 {
+	if (!link->hazard)
+		return emit_move(link, operation);
 	p2prma_remote *remote = operation->remote;
 	size_t bytes = tile_bytes(&operation->tile);
 	bool by_request = operation->notice_length || (operation->signals && link->acknowledged != link->requests);
@@ -191,7 +193,7 @@ static always_inline_ bool post_at_once(p2prma_queue *queue, struct link *link, 
 		return false;
 	enum route route = route_choose(link, operation);
 	if (route < ROUTE_SERVED) /* A copy, so that the caller's stays in registers. */
-		return link->hazard && post_direct(queue, link, (struct operation[]){*operation}, route);
+		return post_direct(queue, link, (struct operation[]){*operation}, route);
 	return route == ROUTE_SERVED && is_one_record(link, operation) &&
 	       emit_record(link, operation, link_flags(link, &operation->remote->target), true);
 }

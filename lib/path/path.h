@@ -125,6 +125,7 @@ struct target {
 };
 
 constexpr size_t PAST_CACHES_MIN = 2 * KIB;
+constexpr size_t WHOLE_MOVE_MAX = 2 * KIB; /* `move` takes all or none of so many bytes. */
 
 /* What a signal follows: moves of its own operation to its region, nothing, or requests that may not have run yet. */
 enum signal_basis { BEHIND_DATA, BEHIND_NOTHING, BEHIND_REQUESTS };
