@@ -30,7 +30,8 @@ static void forget_connection(struct link *link)
 	link->channel = link->dial.channel = nullptr;
 	link->hazard = nullptr;
 	link->dialing = link->blocked = link->report_due = false;
-	link->requests = link->acknowledged = link->answer_expected = FIRST_REQUEST;
+	link->requests = link->acknowledged = FIRST_REQUEST;
+	link->asked = (struct mark){.requests = FIRST_REQUEST};
 	link->untracked = link->transfers_end = link->last_write = link->awaited = link->fence = (struct mark){};
 	link->key = link->receive_left = link->held_since = 0;
 	link->credits = P2PRMA_INBOX_DEPTH;
@@ -162,10 +163,10 @@ bool link_step(struct link *link)
 	uint64_t moves_done = link->channel->moves_done;
 	if (!STAILQ_EMPTY(&link->backlog))
 		worked |= link_issue(link, STEP_BYTES);
-	bool sending = link->blocked || link_has_unsent(link) || link->answer_expected < link->awaited.requests;
-	if (sending || link->channel->moves_done < link->awaited.moves)
+	if (link_must_send(link)) {
 		burst_send(link);
-	worked |= sending && !link->blocked;
+		worked |= !link->blocked;
+	}
 	int status = link_receive(link);
 	worked |= link->channel->moves_done != moves_done;
 	if (unlikely(status < 0)) {
@@ -201,7 +202,7 @@ static void review(struct link *link)
 		      maps && idle && link->failures == link->failures_reported ? link->hazard : nullptr);
 
 	bool polled = pushing || link_has_unsent(link) || link->wants_credit ||
-		      link->acknowledged < link->answer_expected || !link_has_reached(link, link->awaited);
+		      link->acknowledged < link->asked.requests || !link_has_reached(link, link->awaited);
 	store_relaxed(&link->source->poller, polled ? link->thread : nullptr);
 
 	bool news = link->failure.status || link_has_room_news(link);

@@ -49,7 +49,7 @@ static always_inline_ void emit_request(struct link *link, const struct operatio
 	channel_prefetch(channel);
 	link->requests++;
 	if (request_fetches(request) || (request.flags & REQUEST_ANSWER))
-		link->answer_expected = link->requests;
+		link->asked.requests = link->requests;
 	request_write(out, request);
 	out += sizeof(request);
 	if (unlikely(request.flags & REQUEST_REGION)) {

@@ -378,12 +378,17 @@ static bool ask_for_awaited(struct link *link)
 	    !emit_between_records(link, (struct request){ACTION_PRESENCE, .width = true}))
 		return false;
 	link->presence_due = false;
-	if (link->answer_expected < link->awaited.requests) {
+	if (link->asked.requests < link->awaited.requests) {
 		if (!emit_between_records(link, (struct request){.action = ACTION_SYNC}))
 			return false;
-		link->answer_expected = link->requests;
+		link->asked.requests = link->requests;
 	}
-	return channel->moves_done >= link->awaited.moves || channel->ops->confirm(channel);
+	if (link->asked.moves < link->awaited.moves) {
+		if (channel->moves_done < link->awaited.moves && !channel->ops->confirm(channel))
+			return false;
+		link->asked.moves = link->awaited.moves;
+	}
+	return true;
 }
 
 void link_send(struct link *link)

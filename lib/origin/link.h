@@ -87,7 +87,7 @@ struct link {
 	uint32_t slot; /* ...and its slot. */
 	unsigned credits;
 	uint64_t requests, acknowledged;
-	uint64_t answer_expected;  /* The owner will tell when so many have finished. */
+	struct mark asked;	   /* Word will come when so many have finished. */
 	struct mark untracked;	   /* The end of the last request, and move, that has no pending entry. */
 	struct mark last_write;	   /* Past the last moved put, and the requests before it. */
 	struct mark transfers_end; /* Of those that have been issued. */
@@ -199,6 +199,12 @@ static inline struct loop *link_loop(const struct link *link)
 static inline bool link_has_unsent(const struct link *link)
 {
 	return link->channel && link->posts_sent != link_posts(link);
+}
+
+/* It has something to send, or to ask for. */
+static inline bool link_must_send(const struct link *link)
+{
+	return link->blocked || link_has_unsent(link) || !mark_covers(link->asked, link->awaited);
 }
 
 /* It has work that no reply will prompt. */

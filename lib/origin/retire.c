@@ -193,8 +193,12 @@ static void send_and_await(p2prma_queue *queue, bool fence)
 		/* On tcp everything is served, and so in order already. */
 		if (!fence || !link->channel || link->path != PATH_TCP)
 			link_await_end(link, fence);
-		if (link->channel)
+		if (link->channel && link_must_send(link)) {
 			burst_send(link);
+		} else if (!fence && load_relaxed(&link->source->poller)) { /* The wait will step it. */
+			source_unlock(link->source);
+			continue;
+		}
 		queue_retire(queue, link);
 		link_unlock(link);
 	}

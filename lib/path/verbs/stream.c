@@ -146,7 +146,7 @@ bool stream_stage(struct verbs_channel *verbs)
 	return true;
 }
 
-static bool has_news_for_peer(const struct verbs_channel *verbs)
+static always_inline_ bool has_news_for_peer(const struct verbs_channel *verbs)
 {
 	bool doorbell = verbs->signal_end != verbs->signal_told && (verbs->owner || verbs->doorbells_agreed);
 	return doorbell || verbs->unasked || verbs->answers_urgent ||
@@ -155,10 +155,10 @@ static bool has_news_for_peer(const struct verbs_channel *verbs)
 }
 
 /* What finds no room now goes when the peer has acknowledged something, which is an event. */
-static bool stage_news(struct verbs_channel *verbs)
+static always_inline_ bool stage_news(struct verbs_channel *verbs)
 {
 	uint32_t sent = verbs->updates_sent;
-	while (has_news_for_peer(verbs) && stage_update(verbs, 0, UPDATE_WINDOW))
+	while (unlikely(has_news_for_peer(verbs)) && stage_update(verbs, 0, UPDATE_WINDOW))
 		;
 	if (verbs->updates_taken - verbs->updates_told >= UPDATE_SLOTS / 2)
 		stage_update(verbs, 0, UPDATE_SLOTS - 1);
