@@ -12,7 +12,8 @@ cuda_dep = declare_dependency(
   dependencies: cc.has_function('dlopen') ? [] : cc.find_library('dl'),
 )
 
-verbs_sources = 'buffer cell choose connect device group move open pin question queue_pair resume stream window work'
+verbs_sources = '''accept buffer call cell choose connect connection device group move open pin question queue_pair
+  resume stream window work'''
 folders = {
   'base': 'address copy counters descriptor error handle interfaces options tile wire',
   'gpu': cuda_found ? 'cuda gpu' : 'absent gpu',

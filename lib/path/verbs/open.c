@@ -2,7 +2,7 @@
 /* Opens and closes the path, and listens on every device. */
 #include "base/descriptor.h"
 #include "path/network.h"
-#include "path/verbs/verbs.h"
+#include "path/verbs/connection.h"
 
 #include <stdlib.h>
 #include <sys/timerfd.h>

@@ -477,13 +477,10 @@ void channel_end(struct verbs_channel *verbs, int status);
 /* choose.c */
 int verbs_readdress(struct path *path, struct local_addresses *addresses);
 
-/* connect.c */
+/* connect.c, after the files in connection.h */
 int verbs_connect(struct path *path, const struct contact *contact, unsigned way, struct source *source,
 		  struct counters *counters, struct channel **channel);
 int verbs_establish(struct channel *channel);
 int verbs_accept(struct channel *channel);
 void verbs_disconnect(struct channel *channel);
-[[nodiscard("it may have failed")]] int id_create(struct verbs_path *path, void *context, enum rdma_port_space space,
-						  struct rdma_cm_id **id);
-void parked_ids_destroy(struct verbs_path *path, bool all);
 void connections_step(struct verbs_path *path);
