@@ -55,6 +55,12 @@ static void prepare_host(void *argument)
 		run_command("ip address add 2001:db8::%d/64 dev eth0 nodad", host->number);
 }
 
+/* The kernel may take a second to announce a carrier by itself, but announces any other change at once. */
+static void announce_carrier(struct peer *self, void *unused)
+{
+	run_command("ip link set eth0 txqueuelen 999");
+}
+
 static struct peer *host_spawn(struct host host, const char *options)
 {
 	static int hosts;
@@ -62,6 +68,7 @@ static struct peer *host_spawn(struct host host, const char *options)
 	host.number = ++hosts;
 	struct peer *peer = peer_spawn_prepared(ASLEEP, options, prepare_host, &host);
 	run_command("ip link set port%d master switch up", host.number);
+	peer_call(peer, announce_carrier, &host);
 	return peer;
 }
 
