@@ -115,19 +115,23 @@ static always_inline_ void track(struct link *link, const struct operation *oper
 	link->credits -= notice_credits(operation->notice_length);
 	if (operation->cookie) /* Entries retire in order. */
 		link->awaited = later_mark(link->awaited, later_mark(link->transfers_end, end));
-	if (needs_entry(operation))
-		*pending_at(link, link->appended++) = (struct pending){
-			.end = end,
-			.cookie = operation->cookie,
-			.destination = route == ROUTE_MOVED	    ? nullptr
+	if (needs_entry(operation)) {
+		/* Field by field, as GCC would first clear a literal with a string store. */
+		struct pending *pending = pending_at(link, link->appended++);
+		pending->end = end;
+		pending->cookie = operation->cookie;
+		pending->transfer = nullptr;
+		pending->destination = route == ROUTE_MOVED	    ? nullptr
 				       : tile->action == P2PRMA_GET ? tile->local
-								    : tile->previous,
-			.length = (uint32_t)tile_bytes(tile),
-		};
-	else if (route == ROUTE_MOVED)
+								    : tile->previous;
+		pending->length = (uint32_t)tile_bytes(tile);
+		pending->status = 0;
+		pending->message = nullptr;
+	} else if (route == ROUTE_MOVED) {
 		link->untracked.moves = end.moves;
-	else
+	} else {
 		link->untracked.requests = end.requests;
+	}
 }
 
 /* An operation that is_one_record. False: the channel has no room. */
