@@ -110,7 +110,7 @@ static never_inline bool wait_for(struct loop *loop, struct event_count *event, 
 		if (worked) {
 			idle_since = 0;
 			self->slept_long = false;
-		} else if (spins > CLOCK_EVERY) {
+		} else {
 			cpu_relax();
 		}
 		if (spins % CLOCK_EVERY && (worked || !self->crowded))
