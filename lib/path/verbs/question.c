@@ -100,7 +100,7 @@ static void answer(struct verbs_channel *verbs, const struct grant_of_cell *gran
 
 static void take_question(struct verbs_channel *verbs, const struct update *update)
 {
-	if (!(verbs->grants = verbs->grants ?: calloc(verbs->cell_count + 1, sizeof(*verbs->grants)))) {
+	if (!verbs->grants && !(verbs->grants = calloc(verbs->cell_count + 1, sizeof(*verbs->grants)))) {
 		cause_set("out of memory");
 		return verbs_break(verbs);
 	}
