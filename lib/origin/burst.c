@@ -2,6 +2,7 @@
 #include "origin/burst.h"
 
 #include "origin/issue.h"
+#include "origin/route.h"
 
 /* A burst that is held for longer than this, and than its posts should take, has been held in vain. */
 constexpr uint64_t HOLD_TIME = 50 * MICROSECOND;
@@ -16,9 +17,10 @@ void burst_start(struct link *link)
 	uint64_t posts = link_posts(link);
 	link->long_bursts = !link->lone_flush && posts - link->burst_start >= policies[link->path].long_burst;
 	link->eager_sends = policies[link->path].eager_sends[link->long_bursts];
+	/* After a burst that had to wake the owner anyway, the kernel's copies would only put that off. */
+	link->kernel_copies = posts - link->burst_start > 2 * KERNEL_COPIES_MAX ? KERNEL_COPIES_MAX : 0;
 	link->burst_poll = thread_polls;
 	link->burst_start = posts;
-	link->kernel_copies = 0;
 	link->flush_likely = link->lone_flush;
 	link->lone_flush = false;
 }
