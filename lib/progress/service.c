@@ -9,7 +9,8 @@
 #include <unistd.h>
 
 constexpr uint64_t MAINTENANCE_PERIOD = 500 * MILLISECOND;
-constexpr uint64_t SPIN_TIME = 50 * MICROSECOND; /* A few times what it costs to sleep and be woken. */
+constexpr uint64_t SPIN_TIME = 50 * MICROSECOND;    /* A few times what it costs to sleep and be woken. */
+constexpr uint64_t BRIEF_SWITCH = 25 * MICROSECOND; /* An interrupt takes no longer, nor a thread that only waits. */
 constexpr unsigned IDLE_TICKS_MAX = 16;
 
 static void maintain_all(struct loop *loop, uint64_t now)
@@ -88,15 +89,15 @@ static bool take_events(struct loop *loop, int timeout_ms, bool *worked)
 	return lapsed;
 }
 
-/* More work often follows, so it is worth spinning, but only on a core that no other thread wants. */
+/* More work often follows, so it is worth spinning, but not on a core that another thread has work for. */
 static bool may_spin(struct service *service, uint64_t now)
 {
 	if (now < service->next_spin)
 		return false;
 	uint64_t away = cpu_yield(now);
-	if (away)
+	if (away > BRIEF_SWITCH)
 		service->next_spin = now + 100 * away;
-	return !away;
+	return away <= BRIEF_SWITCH;
 }
 
 static void *service_thread(void *argument)
