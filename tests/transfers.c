@@ -59,7 +59,8 @@ Scenario(transfers, a_few_bytes_across_a_page_boundary, BOTH_MEMORIES)
 			check_ok(outcome(rig->queue, p2prma_get(rig->queue, target->remote, offset, got, size)));
 			check_bytes(got, shadow + offset, size);
 			fill_pattern(shadow + offset, size, offset);
-			check_ok(outcome(rig->queue, p2prma_put(rig->queue, target->remote, offset, shadow + offset, size)));
+			check_ok(outcome(rig->queue,
+					 p2prma_put(rig->queue, target->remote, offset, shadow + offset, size)));
 		}
 	target_expect(target, 0, shadow, 3 * page);
 }

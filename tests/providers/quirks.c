@@ -76,8 +76,11 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_
 
 static int poll_cq(struct ibv_cq *cq, int max, struct ibv_wc *completions)
 {
-	int count = device.poll_cq(cq, max, completions);
+	int found = device.poll_cq(cq, max, completions), count = 0;
 
+	for (int i = 0; i < found; i++)
+		if (!quirks.acknowledgements_late || completions[i].wr_id >> 56 != SEND_MARK >> 56)
+			completions[count++] = completions[i];
 	for (struct ibv_wc *completion = completions; completion < completions + count; completion++) {
 		if (completion->wr_id >> 56 != SEND_MARK >> 56)
 			continue;

@@ -17,6 +17,7 @@ extern struct quirks {
 	atomic_bool posts_fail; /* Without saying which request did, as when Soft-RoCE's doorbell fails. */
 	atomic_bool deregistrations_fail;
 	atomic_bool acknowledgements_lost; /* The next work is done, but its queue pair then fails as in a partition. */
+	atomic_bool acknowledgements_late; /* Work is done, but never completes. */
 	atomic_bool queues_are_charged;	   /* To RLIMIT_MEMLOCK, at the sizes that mlx5 gives them. */
 	atomic_uint failing_steps;	   /* A bit for each event of rdma_cm that becomes a passing failure, once. */
 	/* These apply to devices that are opened later. */

@@ -171,3 +171,18 @@ Scenario(signals, that_were_seen_succeed_though_the_owner_closes_before_the_flus
 	check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
 	check_eq(counter(rig->context, "verbs.served.operations"), served);
 }
+
+Scenario(signals, vouch_for_a_get_whose_completion_comes_after_the_owner_has_closed, 0)
+{
+	struct target *target = target_open(rig, KIB, P2PRMA_READ);
+	unsigned char *source = pattern(KIB, 1), *copy = scratch(KIB);
+
+	target_write(target, 0, source, KIB);
+	check_ok(outcome(rig->queue, p2prma_get(rig->queue, target->remote, 0, copy, 1)));
+	quirks.acknowledgements_late = true;
+	check_ok(p2prma_get_signal(rig->queue, target->remote, 0, copy, KIB, 1));
+	target_await_signal(target, 1);
+	peer_quit(rig->owner);
+	check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
+	check_bytes(copy, source, KIB);
+}

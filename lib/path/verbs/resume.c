@@ -34,19 +34,6 @@ static void drop_stale_moves(struct verbs_channel *verbs, uint64_t key)
 	}
 }
 
-/* The peer has had the work up to its last update and its last signal. */
-static void finish_what_arrived(struct verbs_channel *verbs, uint32_t update, uint64_t signal_end)
-{
-	uint64_t end = verbs->finished;
-	for (uint64_t number = end; number < verbs->posted; number++) {
-		const struct work *work = work_at(verbs, number);
-		if (work->is_signal ? number + 1 == signal_end
-				    : work->request.opcode == IBV_WR_SEND && work->update == update)
-			end = number + 1;
-	}
-	work_finish_before(verbs, end);
-}
-
 static bool is_allowed(const struct work *work, const struct region_facts *facts)
 {
 	size_t length = 0;
@@ -81,7 +68,7 @@ static void carry_over(struct verbs_channel *verbs, struct queue_pair *old, cons
 {
 	work_finish_before(verbs, atomic_load(&old->completed));
 	uint64_t stale_key = verbs->owner ? 0 : find_refused(verbs, old, &peer->suspect);
-	finish_what_arrived(verbs, peer->seen, peer->signal_end);
+	work_finish_arrived(verbs, peer->seen, peer->signal_end);
 	if (stale_key)
 		drop_stale_moves(verbs, stale_key);
 	if (verbs->device->iwarp)

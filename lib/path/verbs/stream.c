@@ -78,7 +78,11 @@ static void take_updates(struct verbs_channel *verbs)
 		cause_set("it has closed the connection");
 		verbs_break(verbs);
 	}
-	if (unlikely(verbs->channel.broken) && verbs->last_signal_landed > verbs->channel.moves_done) {
+	if (likely(!verbs->channel.broken))
+		return;
+	/* The peer's last word can overtake the completions of what it has had. */
+	work_finish_arrived(verbs, verbs->updates_acknowledged, 0);
+	if (verbs->last_signal_landed > verbs->channel.moves_done) {
 		work_finish_before(verbs, verbs->last_signal_landed);
 		verbs->channel.moves_done = verbs->last_signal_landed;
 	}

@@ -425,6 +425,8 @@ struct work *work_stage_confirmation(struct verbs_channel *verbs);
 void work_post(struct verbs_channel *verbs);
 void work_let_go(struct verbs_channel *verbs, struct work *work);
 void work_finish_before(struct verbs_channel *verbs, uint64_t end);
+/* The peer has had the work up to that update and that signal. */
+void work_finish_arrived(struct verbs_channel *verbs, uint32_t update, uint64_t signal_end);
 void work_halt(struct verbs_channel *verbs);
 void work_abandon(struct verbs_channel *verbs);
 

@@ -195,6 +195,18 @@ void work_finish_before(struct verbs_channel *verbs, uint64_t end)
 		return_loans(verbs);
 }
 
+void work_finish_arrived(struct verbs_channel *verbs, uint32_t update, uint64_t signal_end)
+{
+	uint64_t end = verbs->finished;
+	for (uint64_t number = end; number < verbs->posted; number++) {
+		const struct work *work = work_at(verbs, number);
+		if (work->is_signal ? number + 1 == signal_end
+				    : work->request.opcode == IBV_WR_SEND && work->update == update)
+			end = number + 1;
+	}
+	work_finish_before(verbs, end);
+}
+
 void work_abandon(struct verbs_channel *verbs)
 {
 	for (; verbs->finished < verbs->staged; verbs->finished++)
