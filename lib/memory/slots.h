@@ -122,7 +122,7 @@ void slots_hold(struct slots *slots, _Atomic uintptr_t **held, const struct slot
 static inline void slots_hold_all(_Atomic uintptr_t *held, uint64_t step)
 {
 	if (load_relaxed(held) % 2 == 0)
-		atomic_store(held, 2 * step + 1);
+		atomic_store(held, 2 * step + 1); /* Pairs with slots_await_executors. */
 }
 
 static inline void slots_let_go(_Atomic uintptr_t **held)
