@@ -1,6 +1,9 @@
 #!/usr/bin/env python3
 # SPDX-License-Identifier: BSD-3-Clause
-"""Prints how many tests passed, failed and were skipped in a Meson JSON log, counting each line of TAP output."""
+"""Reads a Meson JSON log. Prints how many tests passed, failed and were skipped, counting each line of TAP output.
+
+Each failed program's name, its failed tests and its last words go to standard error.
+"""
 
 import json
 import re
@@ -20,11 +23,22 @@ def count(result: str, output: str) -> Counter[str]:
     return verdicts
 
 
+def describe(heading: str, output: str, errors: str) -> str:
+    # Bats explains a failure in the comments that follow it.
+    failures = "".join(re.findall(r"^not ok\b.*\n(?:#.*\n)*", output, re.MULTILINE))
+    lines = failures.splitlines()[:15] + errors.splitlines()[-15:]
+    return "\n    ".join([heading, *(line[:300] for line in lines)])
+
+
 def main() -> None:
     total: Counter[str] = Counter()
     for line in Path(sys.argv[1]).read_text(encoding="utf-8").splitlines():
         program = json.loads(line)
-        total += count(program["result"], program.get("stdout") or "")
+        output, errors = program.get("stdout") or "", program.get("stderr") or ""
+        verdicts = count(program["result"], output)
+        if verdicts["failed"]:
+            print(describe(f"{program['name']}: {program['result']}", output, errors), file=sys.stderr)
+        total += verdicts
     print(total["passed"], total["failed"], total["skipped"])
 
 
