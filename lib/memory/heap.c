@@ -281,10 +281,19 @@ int heap_grow_and_take(struct heap *heap, size_t size, void **data)
 	return grow_and_take(heap, size, &demand, data);
 }
 
+/* Pinning has faulted in all of the chunk. */
+static void forget_discards(struct chunk *chunk)
+{
+	for (struct run *run = chunk->runs; run->units; run += run->units)
+		run->discarded = 0;
+}
+
 /* Discards up to PAGES_STEP more of a free run, from its end, and at last its records. Returns how many bytes. */
 static size_t discard_some(struct heap *heap, struct run *run)
 {
 	struct chunk *chunk = run->chunk;
+	if (chunk->pin)
+		forget_discards(chunk);
 	size_t start = (size_t)(run - chunk->runs) << chunk->shift, end = start + ((size_t)run->units << chunk->shift);
 	size_t to = end - ((size_t)run->discarded << chunk->shift);
 	size_t size = MIN((size_t)(run->idle - run->discarded) << chunk->shift, PAGES_STEP);
