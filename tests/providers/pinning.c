@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 constexpr size_t TILE = 16 * KIB;
+constexpr uint32_t SOFT_ROCE = 0xffffff;
+constexpr uint32_t UNKNOWN_VENDOR = 1; /* Soft-RoCE gets windows only in this disguise. */
 
 struct cost {
 	size_t pinned, descriptors, completion_queues, shared_receive_queues;
@@ -206,36 +208,45 @@ static void expect_cheap_cycles(p2prma_context *context, p2prma_region *parent, 
 	check_eq(counter(context, "verbs.served.operations"), 0);
 }
 
-static void cycle_slices_and_blocks(size_t places)
+Standalone(pinning, a_range_of_a_pinned_parent_needs_no_registration)
 {
-	p2prma_context *context = context_open(nullptr);
+	constexpr size_t places = 32;
 	p2prma_region *parent;
 
+	quirks.vendor = UNKNOWN_VENDOR;
+	p2prma_context *context = context_open(nullptr);
 	check_ok(p2prma_region_register(context, scratch(places * TILE), places * TILE, READ_WRITE, &parent));
 	expect_cheap_cycles(context, parent, places);
 	expect_cheap_cycles(context, nullptr, places);
 	check_ok(p2prma_context_close(context));
 }
 
-Standalone(pinning, a_range_that_is_exported_again_needs_no_registration)
+/* There nothing else waits for a packet that is being copied. */
+Standalone(pinning, on_soft_roce_the_release_of_a_slice_deregisters_it)
 {
-	cycle_slices_and_blocks(1);
-}
+	struct target whole = {.memory = REGISTERED, .length = TILE, .rights = READ_WRITE};
+	p2prma_region *slice;
 
-/* Soft-RoCE does not check a window's bounds, so it gets this only in disguise. */
-Standalone(pinning, nor_does_any_other_range_of_its_parent)
-{
-	quirks.hides_vendor = true;
-	cycle_slices_and_blocks(32);
+	quirks.vendor = SOFT_ROCE;
+	p2prma_context *context = context_open(nullptr);
+	target_create(context, &whole);
+	check_ok(p2prma_region_slice(whole.region, 0, TILE, READ_WRITE, &slice));
+	check_ok(p2prma_region_export(slice, &(p2prma_handle){}));
+	quirks.deregistrations_fail = true;
+	check_error(p2prma_region_release(slice), EIO);
+	quirks.deregistrations_fail = false;
+	check_ok(p2prma_context_close(context));
 }
 
 Standalone(pinning, the_allocators_memory_is_pinned_anew_after_it_was_given_back)
 {
+	quirks.vendor = UNKNOWN_VENDOR;
 	p2prma_context *context = context_open(nullptr);
 	p2prma_queue *queue = queue_open(context);
 	void *neighbour;
 
 	check_ok(p2prma_memory_alloc(context, 256 * KIB, &neighbour));
+	memset(neighbour, 0, 256 * KIB);
 	for (uint64_t round = 1; round <= 2; round++) {
 		size_t resident = proc_bytes("/proc/self/status", "RssShmem:");
 		p2prma_region *region;

@@ -198,8 +198,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attrib
 
 	if (quirks.lacks_srq)
 		attributes->max_srq = 0;
-	if (quirks.hides_vendor)
-		attributes->vendor_id = 0;
+	attributes->vendor_id = quirks.vendor ?: attributes->vendor_id;
 	return code;
 }
 

@@ -21,7 +21,8 @@ extern struct quirks {
 	atomic_bool queues_are_charged;	   /* To RLIMIT_MEMLOCK, at the sizes that mlx5 gives them. */
 	atomic_uint failing_steps;	   /* A bit for each event of rdma_cm that becomes a passing failure, once. */
 	/* These apply to devices that are opened later. */
-	bool lacks_srq, hides_vendor, takes_injected_events;
+	bool lacks_srq, takes_injected_events;
+	uint32_t vendor;
 	const char *sysfs; /* Has a folder for each device. */
 	/* Any may be null. They run on whichever thread is in the library. */
 	void (*_Atomic before_request)(const struct ibv_send_wr *request);

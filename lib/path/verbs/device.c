@@ -117,8 +117,9 @@ static int learn_limits(struct device *device)
 	/* A READ that waits its turn stops siw from answering the peer's. So an owner's must never wait. */
 	device->reads = MAX(device->reads, device->is_siw ? OWNER_DEPTH : 0);
 	device->honours_iova = !device->is_siw && limits.vendor_id != VENDOR_PVRDMA;
-	device->checks_window_bounds = limits.vendor_id != VENDOR_RXE;
-	device->has_windows = limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW && !device->iwarp;
+	/* Soft-RoCE checks no window's bounds, and goes on copying a packet after its window has been revoked. */
+	device->has_windows =
+		limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW && !device->iwarp && limits.vendor_id != VENDOR_RXE;
 	device->block_limit = (unsigned)MIN(BLOCKS_MAX, device->path->memlock / 8 / BLOCK_SIZE);
 	device->message_max = options->verbs_message;
 	struct ibv_port_attr port;

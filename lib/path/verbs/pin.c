@@ -104,8 +104,7 @@ static bool is_worth_pinning(struct pin *parent, size_t child_length, const stru
 static bool open_window(struct pin *pin, struct registration *exposed, unsigned access)
 {
 	const struct device *device = exposed->device;
-	if (!pin->parent || !load_relaxed(&device->has_windows) ||
-	    (device->checks_window_bounds && !is_worth_pinning(pin->parent, pin->length, device)))
+	if (!pin->parent || !load_relaxed(&device->has_windows) || !is_worth_pinning(pin->parent, pin->length, device))
 		return false;
 	pthread_mutex_lock(&pin->parent->registering);
 	bool opened = !load_relaxed(&pin->parent->retired) && window_open(pin, exposed, access);

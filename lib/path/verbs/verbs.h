@@ -46,7 +46,7 @@ struct device {
 	struct source *event_source, *wakeup_source;
 	unsigned depth, reads, pieces, read_pieces, group_max;
 	size_t message_max;
-	bool iwarp, is_siw, has_srq, honours_iova, checks_window_bounds;
+	bool iwarp, is_siw, has_srq, honours_iova;
 	atomic_bool has_windows, failed;
 
 	/* The service thread's. */
@@ -129,8 +129,7 @@ struct pin {
 	pthread_mutex_t registering;	    /* For changing the next three. Serving never takes it. */
 	struct registration *_Atomic local; /* Apart from `exposed`, so that a release need not wait for own moves. */
 	struct registration *exposed;	    /* Changed under both locks. */
-	void *backings;			    /* A tree of those for its children's windows. */
-	size_t backed_bytes;
+	SLIST_HEAD(, backing) backings;	    /* For its children's windows: one for each device. */
 
 	pthread_mutex_t lock; /* For the rest. It is held briefly. */
 	struct slot *slot;    /* From export to release. */

@@ -9,12 +9,10 @@
 #include "path/verbs/verbs.h"
 
 #include <sched.h>
-#include <search.h>
 #include <stdlib.h>
 
 constexpr unsigned WINDOW_USES = 127; /* Each takes two binds. */
 constexpr unsigned SPENT_WINDOWS_MAX = 256;
-constexpr size_t BACKING_COST_MIN = 4 * KIB;
 constexpr size_t BYTES_PER_IDLE_TICK = 32 * MIB; /* What took longer to pin is kept for longer. */
 
 struct backing {
@@ -23,9 +21,10 @@ struct backing {
 	struct device *device;
 	struct ibv_mr *mr; /* Null while it is not in use. */
 	uint64_t address;
-	unsigned holders; /* Its parent's tree, and bound windows. */
+	unsigned holders; /* Its parent, and bound windows. */
 	unsigned spent_count, idle_ticks;
-	bool unpinnable, orphaned; /* It has left the tree. */
+	bool unpinnable, orphaned; /* Its parent has let go. */
+	SLIST_ENTRY(backing) in_parent;
 	LIST_ENTRY(backing) in_device;
 	SLIST_HEAD(, window) idle, spent;
 };
@@ -149,10 +148,10 @@ static void backing_release(struct backing *backing)
 	free(backing);
 }
 
-static void backing_leave_tree(void *object)
+static void backing_orphan(struct pin *parent, struct backing *backing)
 {
-	struct backing *backing = object;
 	pthread_mutex_t *lock = &backing->device->windows_lock;
+	SLIST_REMOVE(&parent->backings, backing, backing, in_parent);
 	pthread_mutex_lock(lock);
 	backing->orphaned = true;
 	backing_release(backing);
@@ -161,33 +160,20 @@ static void backing_leave_tree(void *object)
 
 void backings_close(struct pin *parent)
 {
-	tdestroy(parent->backings, backing_leave_tree);
-	parent->backings = nullptr;
-	parent->backed_bytes = 0;
+	while (!SLIST_EMPTY(&parent->backings))
+		backing_orphan(parent, SLIST_FIRST(&parent->backings));
 }
 
-static int compare_backings(const void *left, const void *right)
+static struct backing *backing_for(struct pin *parent, struct device *device)
 {
-	return memcmp(left, right, offsetof(struct backing, mr));
-}
-
-/* Soft-RoCE checks only the backing's bounds. There each range has its own, which is kept for its next region. */
-static struct backing *backing_for(const struct pin *pin, struct device *device)
-{
-	struct pin *parent = pin->parent;
-	const struct pin *range = device->checks_window_bounds ? parent : pin;
-	struct backing wanted = {.bytes = range->address, .length = range->length, .device = device, .holders = 1};
-	struct backing **found = tfind(&wanted, &parent->backings, compare_backings);
-	if (found)
-		return *found;
-	if (range == pin && parent->backed_bytes >= MIN(2 * parent->length, device->path->memlock / 4))
-		backings_close(parent);
-	struct backing *backing = malloc(sizeof(*backing));
-	if (!backing || !tsearch(memcpy(backing, &wanted, sizeof(wanted)), &parent->backings, compare_backings)) {
-		free(backing);
+	struct backing *backing;
+	SLIST_FOREACH(backing, &parent->backings, in_parent)
+	if (backing->device == device)
+		return backing;
+	if (!(backing = malloc(sizeof(*backing))))
 		return nullptr;
-	}
-	parent->backed_bytes += MAX(range->length, BACKING_COST_MIN);
+	*backing = (struct backing){.bytes = parent->address, .length = parent->length, .device = device, .holders = 1};
+	SLIST_INSERT_HEAD(&parent->backings, backing, in_parent);
 	pthread_mutex_lock(&device->windows_lock);
 	LIST_INSERT_HEAD(&device->backings, backing, in_device);
 	pthread_mutex_unlock(&device->windows_lock);
@@ -227,7 +213,7 @@ static struct window *window_take(struct backing *backing)
 bool window_open(struct pin *pin, struct registration *exposed, unsigned access)
 {
 	struct device *device = exposed->device;
-	struct backing *backing = backing_for(pin, device);
+	struct backing *backing = backing_for(pin->parent, device);
 	if (!backing)
 		return false;
 	bool pinned = backing_pin(backing);
@@ -244,10 +230,8 @@ bool window_open(struct pin *pin, struct registration *exposed, unsigned access)
 	}
 	bool is_spent = backing->spent_count >= SPENT_WINDOWS_MAX;
 	pthread_mutex_unlock(&device->windows_lock);
-	if (is_spent) {
-		tdelete(backing, &pin->parent->backings, compare_backings);
-		backing_leave_tree(backing);
-	}
+	if (is_spent)
+		backing_orphan(pin->parent, backing);
 	return exposed->window;
 }
 
