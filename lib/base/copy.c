@@ -4,6 +4,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
+constexpr size_t STREAM_MIN = 3 * KIB; /* Shorter parts of one copy are slower in step than in turn. */
 constexpr size_t VECTOR_MAX = 3 * KIB; /* From here libc's string move is as good. */
 constexpr size_t STRING_MOVE_MIN =
 	MIB; /* From here libc gives that up, though it stays quicker, and fills the cache. */
@@ -26,6 +27,40 @@ constexpr size_t STRING_MOVE_MIN =
 	copy_vector(to + tail + 32, from + tail + 32);
 }
 
+[[gnu::target("avx2")]] static void copy_in_step(const struct copy_batch *full)
+{
+	const struct copy_batch batch = *full; /* So that it stays in registers. */
+	for (size_t next = 0; next < batch.length; next += 64) {
+		size_t at = MIN(next, batch.length - 64);
+#pragma GCC unroll 4
+		for (size_t i = 0; i < STREAMS; i++) {
+			copy_vector(batch.to[i] + at, batch.from[i] + at);
+			copy_vector(batch.to[i] + at + 32, batch.from[i] + at + 32);
+		}
+	}
+}
+
+static void copy_in_streams(char *to, const char *from, size_t length)
+{
+	size_t at = -(uintptr_t)to % CACHE_LINE;
+	struct copy_batch parts = {.length = align_down((length - at) / STREAMS, CACHE_LINE)};
+	copy_small(to, from, at);
+	for (size_t i = 0; i < STREAMS; i++, at += parts.length) {
+		parts.to[i] = to + at;
+		parts.from[i] = from + at;
+	}
+	copy_in_step(&parts);
+	at = MIN(at, length - CACHE_LINE);
+	copy_forwards(to + at, from + at, length - at);
+}
+
+/* AMD's string moves are no quicker than a loop before Zen 4. Others halve their speed unless aligned alike. */
+static bool prefers_vectors(const void *to, const void *from, size_t length)
+{
+	return __builtin_cpu_supports("avx2") && (length <= VECTOR_MAX || ((uintptr_t)to - (uintptr_t)from) % 32 ||
+						  (__builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f")));
+}
+
 /* Only whole lines go past the caches, as one that is partly written so is slow. */
 [[gnu::target("avx2")]] static void copy_uncached(char *to, const char *from, size_t length)
 {
@@ -43,9 +78,8 @@ constexpr size_t STRING_MOVE_MIN =
 void copy_large(void *to, const void *from, size_t length)
 {
 #if defined(__x86_64__)
-	/* Some processors' string moves run at half speed unless both ends are aligned alike. */
-	if ((length <= VECTOR_MAX || ((uintptr_t)to - (uintptr_t)from) % 32) && __builtin_cpu_supports("avx2"))
-		return copy_forwards(to, from, length);
+	if (prefers_vectors(to, from, length))
+		return (length < STREAMS * STREAM_MIN ? copy_forwards : copy_in_streams)(to, from, length);
 	/* Some processors crawl when a string move's destination is just ahead of its source, within a page. */
 	if (length >= STRING_MOVE_MIN && ((uintptr_t)to - (uintptr_t)from - 1) % (4 * KIB) >= CACHE_LINE - 1) {
 		__asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(length) : : "memory");
@@ -53,6 +87,18 @@ void copy_large(void *to, const void *from, size_t length)
 	}
 #endif
 	memmove(to, from, length);
+}
+
+void copy_batch_run(struct copy_batch *batch)
+{
+	size_t count = batch->count;
+	batch->count = 0;
+#if defined(__x86_64__)
+	if (count == STREAMS && prefers_vectors(*batch->to, *batch->from, batch->length))
+		return copy_in_step(batch);
+#endif
+	for (size_t i = 0; i < count; i++)
+		copy_large(batch->to[i], batch->from[i], batch->length);
 }
 
 static always_inline_ void prefetch_row(const char *first, size_t stride, size_t width, size_t row, size_t rows)
@@ -64,11 +110,16 @@ static always_inline_ void prefetch_row(const char *first, size_t stride, size_t
 
 void copy_many_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width, size_t rows)
 {
-	for (size_t row = 0; row < rows; row++) {
+	struct copy_batch batch = {};
+	/* Rows that run in step are far apart, so that each stream goes through pages of its own. */
+	size_t quarter = width < BATCHED_MIN ? 0 : rows / STREAMS;
+	for (size_t i = 0; i < rows; i++) {
+		size_t row = i < quarter * STREAMS ? i % STREAMS * quarter + i / STREAMS : i;
 		prefetch_row(from, from_stride, width, row, rows);
 		prefetch_row(to, to_stride, width, row, rows);
-		copy_bytes(to + row * to_stride, from + row * from_stride, width);
+		copy_batch_add(&batch, to + row * to_stride, from + row * from_stride, width);
 	}
+	copy_batch_end(&batch);
 }
 
 void pack_past_caches(char *to, const char *from, size_t stride, size_t width, size_t rows)

@@ -54,6 +54,40 @@ static always_inline_ void copy_bytes(void *to, const void *from, size_t length)
 		copy_large(to, from, length);
 }
 
+/*
+ * Copies of one length, in no order, that are put off until they can run in step. One stream of addresses keeps too few
+ * lines on their way to fill a core's path to memory.
+ */
+constexpr size_t STREAMS = 4;
+constexpr size_t BATCHED_MIN = 512;
+
+struct copy_batch {
+	size_t count, length;
+	char *to[STREAMS];
+	const char *from[STREAMS];
+};
+
+void copy_batch_run(struct copy_batch *batch);
+
+static always_inline_ void copy_batch_end(struct copy_batch *batch)
+{
+	if (unlikely(batch->count))
+		copy_batch_run(batch);
+}
+
+static always_inline_ void copy_batch_add(struct copy_batch *batch, char *to, const char *from, size_t length)
+{
+	if (likely(length < BATCHED_MIN))
+		return copy_bytes(to, from, length);
+	if (batch->count && length != batch->length)
+		copy_batch_run(batch);
+	batch->length = length;
+	batch->to[batch->count] = to;
+	batch->from[batch->count] = from;
+	if (++batch->count == STREAMS)
+		copy_batch_run(batch);
+}
+
 static always_inline_ void copy_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width,
 				     size_t rows)
 {

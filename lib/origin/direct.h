@@ -40,13 +40,18 @@ constexpr size_t FAULT_AROUND = 64 * KIB; /* The kernel's default. */
 
 void map_pages_ahead(const char *target, size_t width, size_t rows, size_t stride);
 
-/* tile_apply, on an owner's pages that this process may not have touched yet. */
-static always_inline_ void apply_mapped(const struct tile *tile, char *target)
+/* For an owner's pages that this process may not have touched yet. */
+static always_inline_ void map_before_put(const struct tile *tile, const char *target)
 {
 	/* A load would delay a small put, so only the one that reaches into the next pages has it. */
 	if (tile->action == P2PRMA_PUT && tile_bytes(tile) > COPY_INLINE_MAX &&
 	    (tile_bytes(tile) >= 8 * KIB || -(uintptr_t)target % FAULT_AROUND < tile->width))
 		map_pages_ahead(target, tile->width, tile->rows, tile->remote_stride);
+}
+
+static always_inline_ void apply_mapped(const struct tile *tile, char *target)
+{
+	map_before_put(tile, target);
 	tile_apply(tile, target);
 }
 

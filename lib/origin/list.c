@@ -14,10 +14,12 @@ static always_inline_ size_t run_mapped_as(struct list *list, struct link *link,
 	const p2prma_remote *held = nullptr;
 	size_t bytes = 0, spent = 0, reach = 0, start = 0;
 	char *base = nullptr;
+	struct copy_batch batch = {};
 	for (const p2prma_piece *end = list->end; at.piece < end && spent < budget;) {
 		struct tile tile = list_tile(at, action, type);
 		const p2prma_remote *remote = at.piece->remote ?: list->remote;
 		if (unlikely(remote != held)) {
+			copy_batch_end(&batch);
 			hazard_clear(hazard);
 			/* Pairs with the store in direct_run. */
 			reach = load_acquire(&remote->reach[action_rights(action, tile.previous)]);
@@ -30,11 +32,19 @@ static always_inline_ size_t run_mapped_as(struct list *list, struct link *link,
 		if (unlikely(!range_fits(at.piece->offset - start, tile.width, reach) || tile.width > STEP_BYTES))
 			break;
 		list_prefetch(at.piece, end, base, action_has_source(action));
-		apply_mapped(&tile, base + at.piece->offset);
+		char *target = base + at.piece->offset;
+		map_before_put(&tile, target);
+		if (action_is_atomic(action))
+			tile_apply(&tile, target);
+		else if (action == P2PRMA_PUT)
+			copy_batch_add(&batch, target, tile.local, tile.width);
+		else
+			copy_batch_add(&batch, tile.local, target, tile.width);
 		bytes += tile.width;
 		spent += tile.width + PIECE_COST;
 		list_advance(&at, &tile);
 	}
+	copy_batch_end(&batch);
 	hazard_clear(hazard);
 	atomic_thread_fence(memory_order_acquire); /* As in direct_run. */
 	if (!held || !owner_lives(held))

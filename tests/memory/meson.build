@@ -11,7 +11,9 @@ foreach name, paths : memory_programs
   harness_programs += {'name': name, 'program': program, 'paths': paths, 'suites': ['no_sanitizer']}
 endforeach
 
-test('intervals', executable('intervals', 'intervals.c', dependencies: harness_internal_dep), suite: 'shm', kwargs: harness_test)
+foreach name : ['copies', 'intervals']
+  test(name, executable(name, name + '.c', dependencies: harness_internal_dep), suite: 'shm', kwargs: harness_test)
+endforeach
 
 enclosed = executable('enclosed', 'enclosed.c', dependencies: harness_dep)
 harness_programs += {'name': 'enclosed', 'program': enclosed, 'paths': every_path}

@@ -11,6 +11,7 @@ constexpr size_t BATCH_MIN = 2 * KIB;
 constexpr size_t BATCH_RECORDS = 4;
 /* The reader takes so much at a time, and asks for as much again ahead. */
 constexpr size_t WINDOW = 2 * KIB;
+constexpr size_t STREAM_WINDOW = SHM_RING_SIZE / 8; /* Longer copies are quicker, but keep the writer from that room. */
 
 void shm_stream_open(struct shm_channel *shm, struct shm_rings *rings, bool owner)
 {
@@ -178,7 +179,7 @@ int shm_receive(struct channel *channel, size_t need)
 	if (unlikely(shm->tail - read > SHM_RING_SIZE || end > shm->tail || end - read < need ||
 		     end - read > SHM_RING_SIZE - read % SHM_RING_SIZE))
 		return protocol_fault("a damaged ring");
-	size_t window = MIN(end - read, need > 1 ? MAX(need, WINDOW) : SHM_CHUNK);
+	size_t window = MIN(end - read, need > 1 ? MAX(need, WINDOW) : STREAM_WINDOW);
 	uint64_t ahead = MIN(end, read + 2 * WINDOW);
 	for (shm->prefetched = MAX(shm->prefetched, align_down(read, CACHE_LINE)); shm->prefetched < ahead;
 	     shm->prefetched += CACHE_LINE)
