@@ -4,7 +4,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-constexpr size_t STREAM_MIN = 3 * KIB; /* Shorter parts of one copy are slower in step than in turn. */
+constexpr size_t STREAM_MIN = 4 * KIB; /* Shorter parts of one copy are slower in step than in turn. */
 constexpr size_t VECTOR_MAX = 3 * KIB; /* From here libc's string move is as good. */
 constexpr size_t STRING_MOVE_MIN =
 	MIB; /* From here libc gives that up, though it stays quicker, and fills the cache. */
@@ -32,11 +32,14 @@ constexpr size_t STRING_MOVE_MIN =
 	const struct copy_batch batch = *full; /* So that it stays in registers. */
 	for (size_t next = 0; next < batch.length; next += 64) {
 		size_t at = MIN(next, batch.length - 64);
-#pragma GCC unroll 4
-		for (size_t i = 0; i < STREAMS; i++) {
-			copy_vector(batch.to[i] + at, batch.from[i] + at);
-			copy_vector(batch.to[i] + at + 32, batch.from[i] + at + 32);
-		}
+		/* All loads first, since one would wait for another stream's store at the same place in its page. */
+		__m256i vectors[2 * STREAMS];
+#pragma GCC unroll 8
+		for (size_t i = 0; i < 2 * STREAMS; i++)
+			vectors[i] = _mm256_loadu_si256((const __m256i_u *)(batch.from[i / 2] + at) + i % 2);
+#pragma GCC unroll 8
+		for (size_t i = 0; i < 2 * STREAMS; i++)
+			_mm256_storeu_si256((__m256i_u *)(batch.to[i / 2] + at) + i % 2, vectors[i]);
 	}
 }
 
@@ -111,10 +114,7 @@ static always_inline_ void prefetch_row(const char *first, size_t stride, size_t
 void copy_many_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t width, size_t rows)
 {
 	struct copy_batch batch = {};
-	/* Rows that run in step are far apart, so that each stream goes through pages of its own. */
-	size_t quarter = width < BATCHED_MIN ? 0 : rows / STREAMS;
-	for (size_t i = 0; i < rows; i++) {
-		size_t row = i < quarter * STREAMS ? i % STREAMS * quarter + i / STREAMS : i;
+	for (size_t row = 0; row < rows; row++) {
 		prefetch_row(from, from_stride, width, row, rows);
 		prefetch_row(to, to_stride, width, row, rows);
 		copy_batch_add(&batch, to + row * to_stride, from + row * from_stride, width);

@@ -58,7 +58,7 @@ static always_inline_ void copy_bytes(void *to, const void *from, size_t length)
  * Copies of one length, in no order, that are put off until they can run in step. One stream of addresses keeps too few
  * lines on their way to fill a core's path to memory.
  */
-constexpr size_t STREAMS = 4;
+constexpr size_t STREAMS = 3;
 constexpr size_t BATCHED_MIN = 512;
 
 struct copy_batch {
