@@ -89,11 +89,27 @@ static bool take_events(struct loop *loop, int timeout_ms, bool *worked)
 	return lapsed;
 }
 
+/*
+ * From Linux 6.12, a short slice lets it preempt a computing thread when it wakes. But a yield gives up only one
+ * slice's turn, so with that it would take dozens to let an ordinary thread run.
+ */
+static void choose_slice(struct service *service, bool brief)
+{
+	struct sched_attr policy = {};
+	if (service->has_brief_slice != brief && !syscall(SYS_sched_getattr, 0, &policy, sizeof(policy), 0) &&
+	    policy.sched_policy == SCHED_OTHER) {
+		policy.sched_runtime = brief ? 100 * MICROSECOND : 0;
+		syscall(SYS_sched_setattr, 0, &policy, 0);
+	}
+	service->has_brief_slice = brief;
+}
+
 /* More work often follows, so it is worth spinning, but not on a core that another thread has work for. */
 static bool may_spin(struct service *service, uint64_t now)
 {
 	if (now < service->next_spin)
 		return false;
+	choose_slice(service, false);
 	uint64_t away = cpu_yield(now);
 	if (away > BRIEF_SWITCH)
 		service->next_spin = now + 100 * away;
@@ -104,12 +120,6 @@ static void *service_thread(void *argument)
 {
 	struct service *service = argument;
 	struct loop *loop = service->loop;
-	/* From Linux 6.12, a short slice lets it preempt a computing thread when it wakes. */
-	struct sched_attr policy = {};
-	if (!syscall(SYS_sched_getattr, 0, &policy, sizeof(policy), 0) && policy.sched_policy == SCHED_OTHER) {
-		policy.sched_runtime = 100 * MICROSECOND;
-		syscall(SYS_sched_setattr, 0, &policy, 0);
-	}
 	if (service->life)
 		pthread_mutex_lock(service->life);
 	sem_post(&service->started);
@@ -118,6 +128,8 @@ static void *service_thread(void *argument)
 	for (uint64_t now = clock_now(), last_work = 0; !atomic_load(&loop->stopping);) {
 		bool worked = false;
 		int patience_ms = (int)((MAX(service->next_maintenance, now) - now) / MILLISECOND) + 1;
+		if (!awake)
+			choose_slice(service, true);
 		if (take_events(loop, awake ? 0 : patience_ms, &worked))
 			loop_hand_over(loop);
 		bool serving = !load_relaxed(&loop->leased);

@@ -12,6 +12,7 @@ struct service {
 	pthread_mutex_t *life;
 	pthread_t thread;
 	sem_t started;
+	bool has_brief_slice;
 	uint64_t next_maintenance, next_spin;
 };
 
