@@ -111,7 +111,8 @@ Scenario(ordering, markers_follow_earlier_puts, BOTH_MEMORIES | ANY_OWNER)
 		}
 		post_marker(rig->queue, &round, source);
 		peer_finish(rig->owner, &round);
-		if (round.marker > SIGNAL_ALONE)
+		/* ThreadSanitizer can't see that the other process orders this thread after the service thread. */
+		if (round.marker > SIGNAL_ALONE || __has_feature(thread_sanitizer))
 			check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
 	}
 	check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
