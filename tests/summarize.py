@@ -26,7 +26,8 @@ def count(result: str, output: str) -> Counter[str]:
 def describe(heading: str, output: str, errors: str) -> str:
     # Bats explains a failure in the comments that follow it.
     failures = "".join(re.findall(r"^not ok\b.*\n(?:#.*\n)*", output, re.MULTILINE))
-    lines = failures.splitlines()[:15] + errors.splitlines()[-15:]
+    explanation = failures.splitlines()
+    lines = explanation[:4] + explanation[4:][-24:] + errors.splitlines()[-8:]
     return "\n    ".join([heading, *(line[:300] for line in lines)])
 
 

@@ -112,14 +112,16 @@ Scenario(room, on_the_way_to_an_owner_that_was_stopped, 0)
 {
 	p2prma_remote *remote = target_open(rig, 8 * KIB, READ_WRITE)->remote,
 		      *elsewhere = remote_of_another_owner(rig);
-	p2prma_op add = {
-		.action = P2PRMA_ADD, .type = P2PRMA_U64, .remote = remote, .count = 1, .local = &(uint64_t){1}};
+	p2prma_op op = {.action = P2PRMA_ADD, .type = P2PRMA_U64, .remote = remote, .count = 1, .local = scratch(KIB)};
 	pthread_t thread;
 
+	/* Sockets' buffers grow to hold over a million of those. There a put needs its owner too. */
+	if (on_path("tcp"))
+		op = (p2prma_op){.action = P2PRMA_PUT, .remote = remote, .count = KIB, .local = op.local};
 	check_ok(p2prma_remote_connect(rig->queue, remote, PATIENCE_MS, nullptr));
 	for (enum call call = NOTHING; call < CALLS; call++) {
 		peer_stop(rig->owner);
-		fill(rig->queue, add);
+		fill(rig->queue, op);
 		if (call >= PUT)
 			check_ok(pthread_create(&thread, nullptr, resume_soon, rig->owner));
 		make_call(rig, call, remote, elsewhere);
@@ -127,7 +129,7 @@ Scenario(room, on_the_way_to_an_owner_that_was_stopped, 0)
 			check_ok(pthread_join(thread, nullptr));
 		else
 			peer_resume(rig->owner);
-		expect_news(rig->queue, add, call);
+		expect_news(rig->queue, op, call);
 	}
 }
 
