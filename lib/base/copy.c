@@ -6,6 +6,7 @@
 
 constexpr size_t STREAM_MIN = 4 * KIB; /* Shorter parts of one copy are slower in step than in turn. */
 constexpr size_t VECTOR_MAX = 3 * KIB; /* From here libc's string move is as good. */
+constexpr size_t WRITE_AHEAD = 512;
 constexpr size_t STRING_MOVE_MIN =
 	MIB; /* From here libc gives that up, though it stays quicker, and fills the cache. */
 
@@ -14,12 +15,20 @@ constexpr size_t STRING_MOVE_MIN =
 	_mm256_storeu_si256((__m256i_u *)to, _mm256_loadu_si256((const __m256i_u *)from));
 }
 
+/* Intel's processors are late to ask for a destination's lines, where AMD's need no help. Returns how far to help. */
+static size_t write_ahead_end(size_t length)
+{
+	return length > VECTOR_MAX && __builtin_cpu_is("intel") ? length - WRITE_AHEAD : 0;
+}
+
 /* libc copies some alignments backwards, which defeats the prefetcher over a run of rows or records. */
 [[gnu::target("avx2")]] static void copy_forwards(char *to, const char *from, size_t length)
 {
-	size_t tail = length - 64;
+	size_t tail = length - 64, ahead_end = write_ahead_end(length);
 	copy_vector(to, from);
 	for (size_t at = 32 - (uintptr_t)to % 32; at < tail; at += 64) {
+		if (unlikely(at < ahead_end))
+			prefetch_for_write(to + at + WRITE_AHEAD);
 		copy_vector(to + at, from + at);
 		copy_vector(to + at + 32, from + at + 32);
 	}
@@ -30,8 +39,11 @@ constexpr size_t STRING_MOVE_MIN =
 [[gnu::target("avx2")]] static void copy_in_step(const struct copy_batch *full)
 {
 	const struct copy_batch batch = *full; /* So that it stays in registers. */
-	for (size_t next = 0; next < batch.length; next += 64) {
+	for (size_t next = 0, ahead_end = write_ahead_end(batch.length); next < batch.length; next += 64) {
 		size_t at = MIN(next, batch.length - 64);
+#pragma GCC unroll 4
+		for (size_t i = 0; i < STREAMS && at < ahead_end; i++)
+			prefetch_for_write(batch.to[i] + at + WRITE_AHEAD);
 		/* All loads first, since one would wait for another stream's store at the same place in its page. */
 		__m256i vectors[2 * STREAMS];
 #pragma GCC unroll 8
@@ -57,11 +69,11 @@ static void copy_in_streams(char *to, const char *from, size_t length)
 	copy_forwards(to + at, from + at, length - at);
 }
 
-/* AMD's string moves are no quicker than a loop before Zen 4. Others halve their speed unless aligned alike. */
+/* String moves are no quicker before Zen 4 and Ice Lake, and on some processors slow unless aligned alike. */
 static bool prefers_vectors(const void *to, const void *from, size_t length)
 {
 	return __builtin_cpu_supports("avx2") && (length <= VECTOR_MAX || ((uintptr_t)to - (uintptr_t)from) % 32 ||
-						  (__builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f")));
+						  !__builtin_cpu_supports("avx512vbmi"));
 }
 
 /* Only whole lines go past the caches, as one that is partly written so is slow. */
