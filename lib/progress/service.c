@@ -11,6 +11,8 @@
 constexpr uint64_t MAINTENANCE_PERIOD = 500 * MILLISECOND;
 constexpr uint64_t SPIN_TIME = 50 * MICROSECOND;    /* A few times what it costs to sleep and be woken. */
 constexpr uint64_t BRIEF_SWITCH = 25 * MICROSECOND; /* An interrupt takes no longer, nor a thread that only waits. */
+constexpr unsigned SELDOM = 32;			    /* Once in so many yields. */
+constexpr unsigned BACKOFF_MAX = 100;
 constexpr unsigned IDLE_TICKS_MAX = 16;
 
 static void maintain_all(struct loop *loop, uint64_t now)
@@ -111,8 +113,13 @@ static bool may_spin(struct service *service, uint64_t now)
 		return false;
 	choose_slice(service, false);
 	uint64_t away = cpu_yield(now);
-	if (away > BRIEF_SWITCH)
-		service->next_spin = now + 100 * away;
+	if (away > BRIEF_SWITCH) {
+		/* A computing thread takes the core at nearly every yield, and an interrupt or a hypervisor only
+		 * seldom. */
+		service->backoff = service->brief_yields < SELDOM ? MIN(4 * service->backoff + 1, BACKOFF_MAX) : 0;
+		service->next_spin = now + service->backoff * away;
+	}
+	service->brief_yields = away > BRIEF_SWITCH ? 0 : service->brief_yields + 1;
 	return away <= BRIEF_SWITCH;
 }
 

@@ -13,6 +13,8 @@ struct service {
 	pthread_t thread;
 	sem_t started;
 	bool has_brief_slice;
+	unsigned backoff;      /* It goes without spinning for so many times its last long yield. */
+	uint64_t brief_yields; /* Since that. */
 	uint64_t next_maintenance, next_spin;
 };
 
