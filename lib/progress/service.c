@@ -114,8 +114,7 @@ static bool may_spin(struct service *service, uint64_t now)
 	choose_slice(service, false);
 	uint64_t away = cpu_yield(now);
 	if (away > BRIEF_SWITCH) {
-		/* A computing thread takes the core at nearly every yield, and an interrupt or a hypervisor only
-		 * seldom. */
+		/* A computing thread takes the core at nearly every yield; a hypervisor, seldom. */
 		service->backoff = service->brief_yields < SELDOM ? MIN(4 * service->backoff + 1, BACKOFF_MAX) : 0;
 		service->next_spin = now + service->backoff * away;
 	}
