@@ -15,25 +15,30 @@ constexpr size_t STRING_MOVE_MIN =
 	_mm256_storeu_si256((__m256i_u *)to, _mm256_loadu_si256((const __m256i_u *)from));
 }
 
+[[gnu::target("avx2")]] static always_inline_ void copy_line(char *to, const char *from)
+{
+	copy_vector(to, from);
+	copy_vector(to + 32, from + 32);
+}
+
 /* Intel's processors are late to ask for a destination's lines, where AMD's need no help. Returns how far to help. */
 static size_t write_ahead_end(size_t length)
 {
-	return length > VECTOR_MAX && __builtin_cpu_is("intel") ? length - WRITE_AHEAD : 0;
+	return unlikely(length > VECTOR_MAX) && __builtin_cpu_is("intel") ? length - WRITE_AHEAD : 0;
 }
 
 /* libc copies some alignments backwards, which defeats the prefetcher over a run of rows or records. */
 [[gnu::target("avx2")]] static void copy_forwards(char *to, const char *from, size_t length)
 {
-	size_t tail = length - 64, ahead_end = write_ahead_end(length);
+	size_t tail = length - 64, at = 32 - (uintptr_t)to % 32;
 	copy_vector(to, from);
-	for (size_t at = 32 - (uintptr_t)to % 32; at < tail; at += 64) {
-		if (unlikely(at < ahead_end))
-			prefetch_for_write(to + at + WRITE_AHEAD);
-		copy_vector(to + at, from + at);
-		copy_vector(to + at + 32, from + at + 32);
+	for (size_t end = write_ahead_end(length); unlikely(at < end); at += 64) {
+		prefetch_for_write(to + at + WRITE_AHEAD);
+		copy_line(to + at, from + at);
 	}
-	copy_vector(to + tail, from + tail);
-	copy_vector(to + tail + 32, from + tail + 32);
+	for (; at < tail; at += 64)
+		copy_line(to + at, from + at);
+	copy_line(to + tail, from + tail);
 }
 
 [[gnu::target("avx2")]] static void copy_in_step(const struct copy_batch *full)
@@ -55,7 +60,7 @@ static size_t write_ahead_end(size_t length)
 	}
 }
 
-static void copy_in_streams(char *to, const char *from, size_t length)
+static never_inline void copy_in_streams(char *to, const char *from, size_t length)
 {
 	size_t at = -(uintptr_t)to % CACHE_LINE;
 	struct copy_batch parts = {.length = align_down((length - at) / STREAMS, CACHE_LINE)};
@@ -72,8 +77,9 @@ static void copy_in_streams(char *to, const char *from, size_t length)
 /* String moves are no quicker before Zen 4 and Ice Lake, and on some processors slow unless aligned alike. */
 static bool prefers_vectors(const void *to, const void *from, size_t length)
 {
-	return __builtin_cpu_supports("avx2") && (length <= VECTOR_MAX || ((uintptr_t)to - (uintptr_t)from) % 32 ||
-						  !__builtin_cpu_supports("avx512vbmi"));
+	return __builtin_cpu_supports("avx2") &&
+	       (likely(length <= VECTOR_MAX) || ((uintptr_t)to - (uintptr_t)from) % 32 ||
+		!__builtin_cpu_supports("avx512vbmi"));
 }
 
 /* Only whole lines go past the caches, as one that is partly written so is slow. */
@@ -94,7 +100,8 @@ void copy_large(void *to, const void *from, size_t length)
 {
 #if defined(__x86_64__)
 	if (prefers_vectors(to, from, length))
-		return (length < STREAMS * STREAM_MIN ? copy_forwards : copy_in_streams)(to, from, length);
+		return length < STREAMS * STREAM_MIN ? copy_forwards(to, from, length)
+						     : copy_in_streams(to, from, length);
 	/* Some processors crawl when a string move's destination is just ahead of its source, within a page. */
 	if (length >= STRING_MOVE_MIN && ((uintptr_t)to - (uintptr_t)from - 1) % (4 * KIB) >= CACHE_LINE - 1) {
 		__asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(length) : : "memory");
