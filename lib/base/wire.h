@@ -136,6 +136,8 @@ static inline unsigned notice_credits(size_t length)
  * the data. */
 constexpr size_t RECORD_OVERHEAD = 64 + NOTICE_UNIT;
 constexpr size_t STREAM_MAX = 16 * MIB;
+/* So many bytes may go in a notice's request, even where the origin could copy them itself. */
+constexpr size_t RIDING_MAX = 8 * KIB;
 
 /* How many times a record holds its tile's bytes. */
 static inline size_t action_operands(unsigned action)

@@ -3,9 +3,11 @@
 #pragma once
 
 #include "origin/link.h"
+#include "progress/wait.h"
 
 /* The owner can start on a stream before all of it has come. */
 constexpr size_t RECORD_DATA_MAX = 16 * KIB;
+constexpr size_t HEADER_AHEAD_MIN = 2 * KIB; /* A shorter copy is over before its header has crossed. */
 
 /* The flags that depend on what the link has sent before. */
 static always_inline_ unsigned link_flags(const struct link *link, const struct target *target)
@@ -47,6 +49,8 @@ static always_inline_ void emit_request(struct link *link, const struct operatio
 	char *out = channel->out;
 	channel->out = out + record_size(request, piece);
 	channel_prefetch(channel);
+	if (piece->action == P2PRMA_GET && piece->width > COPY_INLINE_MAX && !piece->gpu && link_starts_burst(link))
+		prefetch_when_idle(piece->local, piece->width);
 	link->requests++;
 	if (request_fetches(request) || (request.flags & REQUEST_ANSWER))
 		link->asked.requests = link->requests;
@@ -134,17 +138,34 @@ static always_inline_ void track(struct link *link, const struct operation *oper
 	}
 }
 
+/* A burst's first put may find the owner idle. As a stream, it has it prefetch the destination during the copy here. */
+static always_inline_ bool header_goes_ahead(const struct link *link, const struct operation *operation)
+{
+	const struct tile *tile = &operation->tile;
+	return tile->action == P2PRMA_PUT && tile->rows == 1 && tile->width >= HEADER_AHEAD_MIN &&
+	       operation->notice_length <= NOTICE_UNIT && link->channel->ops->publish && link_starts_burst(link);
+}
+
 /* An operation that is_one_record. False: the channel has no room. */
 static always_inline_ bool emit_record(struct link *link, const struct operation *operation, unsigned extra_flags,
 				       bool may_reserve)
 {
-	struct request request = request_for(operation, &operation->tile, operation->offset, true, extra_flags);
-	size_t size = record_size(request, &operation->tile);
-	if (unlikely(channel_room(link->channel) < size) && !(may_reserve && channel_reserve(link->channel, size)))
+	struct channel *channel = link->channel;
+	const struct tile *tile = &operation->tile;
+	struct request request = request_for(operation, tile, operation->offset, true, extra_flags);
+	size_t size = record_size(request, tile);
+	if (unlikely(channel_room(channel) < size) && !(may_reserve && channel_reserve(channel, size)))
 		return false;
-	traffic_add(&link->counters.traffic[link->path][ROUTE_SERVED], 1, tile_bytes(&operation->tile));
+	traffic_add(&link->counters.traffic[link->path][ROUTE_SERVED], 1, tile_bytes(tile));
 	track(link, operation, ROUTE_SERVED, (struct mark){.requests = link->requests + 1});
-	emit_request(link, operation, &operation->tile, request);
+	bool ahead = may_reserve && header_goes_ahead(link, operation);
+	request.flags |= ahead ? REQUEST_STREAM : 0;
+	emit_request(link, operation, tile, request);
+	if (ahead) {
+		channel->ops->publish(channel);
+		channel_pack(channel, channel->out, tile->local, tile->width, tile->width, 1);
+		channel->out += tile->width;
+	}
 	return true;
 }
 

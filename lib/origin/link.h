@@ -191,6 +191,11 @@ static inline uint64_t link_posts(const struct link *link)
 	return link->requests + link->syncs + link->channel->moves_posted;
 }
 
+static inline bool link_starts_burst(const struct link *link)
+{
+	return link_posts(link) == link->burst_start;
+}
+
 static inline struct loop *link_loop(const struct link *link)
 {
 	return &link->peer->origin->host->loop;

@@ -306,9 +306,6 @@ static always_inline_ bool try_post(p2prma_queue *queue, const p2prma_op *op, st
 			end_post(queue, link, true, prompt);
 		else
 			source_unlock(link->source);
-		if (posted && op->action == P2PRMA_GET && link->in_use) /* While the request is on its way. */
-			for (size_t at = 0; at < MIN(op->count, 8 * KIB); at += CACHE_LINE)
-				prefetch_for_write((char *)op->local + at);
 	}
 	link_leave(&queue->table);
 	queue_announce(queue);

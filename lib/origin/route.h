@@ -11,7 +11,6 @@ constexpr size_t KERNEL_ROW_MIN = 8 * KIB;   /* Likewise, given what the kernel 
 constexpr size_t WAKE_OWNER_MIN = 2 * MIB;   /* From here an idle owner is worth waking after all. */
 constexpr unsigned KERNEL_COPIES_MAX = 8;    /* After so many small ones in a burst, waking it for the rest pays. */
 constexpr size_t VERBS_ROW_MIN = 256;	     /* A narrower row costs more as a work request than packed. */
-constexpr size_t RIDING_MAX = 8 * KIB;
 
 static always_inline_ bool involves_gpu(const struct operation *operation)
 {

@@ -273,6 +273,9 @@ int p2prma_region_export(p2prma_region *region, p2prma_handle *handle)
 		.rkey = target.rkey,
 	};
 	handle_encode(&fields, handle);
+	/* What can only be read is exported to be fetched, and this side will copy it unless the peer does. */
+	if ((fields.flags & ~(fields.length <= RIDING_MAX ? HANDLE_SHARED : 0)) == P2PRMA_READ)
+		prefetch_when_idle(region->slot->address, region->slot->length);
 	return 0;
 }
 

@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
 #include "path/path.h"
 
+#include "progress/wait.h"
+
 /* Below these, a copy is cheaper than a system call of its own. */
 constexpr size_t SEND_DIRECT_MIN = 24 * KIB;
 constexpr size_t RECEIVE_DIRECT_MIN = 8 * KIB;
@@ -24,11 +26,13 @@ size_t channel_write(struct channel *channel, const char *bytes, size_t length, 
 ssize_t channel_read(struct channel *channel, char *bytes, size_t length)
 {
 	if (!channel_input(channel)) {
-		if (bytes && length >= RECEIVE_DIRECT_MIN && channel->ops->receive_direct)
-			return channel->ops->receive_direct(channel, bytes, length);
-		int status = channel->ops->receive(channel, 1);
-		if (status)
-			return status;
+		bool direct = bytes && length >= RECEIVE_DIRECT_MIN && channel->ops->receive_direct;
+		ssize_t got = direct ? channel->ops->receive_direct(channel, bytes, length)
+				     : channel->ops->receive(channel, 1);
+		if (got == -EAGAIN && bytes)
+			prefetch_when_idle(bytes, length);
+		if (direct || got)
+			return got;
 	}
 	length = MIN(length, channel_input(channel));
 	if (bytes)

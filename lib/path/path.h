@@ -156,6 +156,8 @@ struct path_ops {
 	bool (*reserve)(struct channel *channel, size_t need);
 	/* Hands over what was written and moved. False: some is left, so call again. */
 	bool (*send)(struct channel *channel);
+	/* Optional, where it costs next to nothing: lets a polling reader see what was written, and keeps the room. */
+	void (*publish)(struct channel *channel);
 	/* Gets `need` contiguous bytes, which were reserved together if more than one. 0, -EAGAIN or a fault. */
 	int (*receive)(struct channel *channel, size_t need);
 	/* Optional, for large payloads: bypass the buffers and return a count. Receive only when `in` is empty. */

@@ -16,15 +16,36 @@ constexpr uint64_t TIGHT_GAP = 3 * MICROSECOND; /* A caller that polls this ofte
 constexpr uint64_t SWITCHED = 3 * MICROSECOND / 2;
 constexpr uint64_t COMPUTED = 500 * MICROSECOND;
 
+constexpr size_t PREFETCH_MAX = 64 * KIB; /* A small part of a core's own cache. */
+constexpr size_t PREFETCH_STEP = KIB;	  /* More would stall the poll. */
+
 static thread_local struct poller {
 	unsigned regular_polls, idle_polls, long_yields;
 	uint64_t polled_at, idle_since, idle_at, yielded_at;
 	uint64_t outrun_until; /* Till then, a yield would only hand a whole time slice to a computing thread. */
 	bool crowded;	       /* Another thread ran during the last yield. */
 	bool slept_long;
+	uintptr_t prefetched, prefetch_end;
 } this_poller;
 
 thread_local unsigned thread_polls;
+
+void prefetch_when_idle(const void *bytes, size_t length)
+{
+	struct poller *self = &this_poller;
+	length = MIN(length, PREFETCH_MAX);
+	if (self->prefetched - (uintptr_t)bytes >= length + CACHE_LINE) /* Else it goes on where it was. */
+		self->prefetched = (uintptr_t)bytes;
+	self->prefetch_end = (uintptr_t)bytes + length;
+}
+
+static void prefetch_some(struct poller *self)
+{
+	uintptr_t at = self->prefetched;
+	for (uintptr_t end = MIN(self->prefetch_end, at + PREFETCH_STEP); at < end; at += CACHE_LINE)
+		__builtin_prefetch((const void *)at, 0, 2);
+	self->prefetched = at;
+}
 
 uint64_t cpu_yield(uint64_t now)
 {
@@ -75,6 +96,8 @@ static always_inline_ bool poll_once(struct loop *loop, struct poller *self, boo
 		if (poller == ANY_POLLER || (with_links && poller == this_thread()) || thorough)
 			worked |= source_step(source, false);
 	}
+	if (!worked && self->prefetched < self->prefetch_end)
+		prefetch_some(self);
 	return worked;
 }
 

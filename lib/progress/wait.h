@@ -20,5 +20,11 @@ void loop_progress(struct loop *loop);
 /* How often this thread has polled. */
 extern thread_local unsigned thread_polls;
 
+/*
+ * Names memory that this thread is likely to copy once a peer has answered. Its idle polls then prefetch the start of
+ * it, in the place of whatever was named before. It need not stay mapped.
+ */
+void prefetch_when_idle(const void *bytes, size_t length);
+
 /* Lets other threads have the core, and returns how long they kept it: 0 if none wanted it. */
 uint64_t cpu_yield(uint64_t now);

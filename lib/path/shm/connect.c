@@ -260,6 +260,7 @@ const struct path_ops shm_ops = {
 	.disconnect = shm_disconnect,
 	.reserve = shm_reserve,
 	.send = shm_send,
+	.publish = shm_publish,
 	.receive = shm_receive,
 	.arm = shm_arm,
 	.maintain = shm_maintain,

@@ -61,6 +61,7 @@ static inline struct shm_channel *shm_of(struct channel *channel)
 
 void shm_stream_open(struct shm_channel *shm, struct shm_rings *rings, bool owner);
 bool shm_reserve(struct channel *channel, size_t need);
+void shm_publish(struct channel *channel);
 bool shm_send(struct channel *channel);
 int shm_receive(struct channel *channel, size_t need);
 void shm_arm(struct channel *channel, unsigned interest);

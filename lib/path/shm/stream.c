@@ -54,8 +54,9 @@ static void write_echo(struct shm_channel *shm, size_t length)
 		store_relaxed(&shm->outbound->echo[i], wire_read(shm->unsent + i * sizeof(uint64_t)));
 }
 
-static void publish(struct shm_channel *shm)
+void shm_publish(struct channel *channel)
 {
+	struct shm_channel *shm = shm_of(channel);
 	size_t length = (size_t)(shm->channel.out - shm->unsent);
 	if (!length)
 		return;
@@ -78,7 +79,7 @@ static void ring_if_due(struct shm_channel *shm)
 bool shm_send(struct channel *channel)
 {
 	struct shm_channel *shm = shm_of(channel);
-	publish(shm);
+	shm_publish(channel);
 	ring_if_due(shm);
 	shm->batch = 0;
 	channel->out_end = channel->out + MIN(channel_room(channel), BATCH_MIN); /* The next burst starts small too. */
@@ -110,7 +111,7 @@ static void learn_freed(struct shm_channel *shm)
 bool shm_reserve(struct channel *channel, size_t need)
 {
 	struct shm_channel *shm = shm_of(channel);
-	publish(shm);
+	shm_publish(channel);
 	/* A sleeper that this misses is caught by the fence of the send that ends the burst. */
 	if (load_relaxed(&shm->inbound->writer_armed))
 		ring_if_due(shm);
@@ -163,7 +164,7 @@ int shm_receive(struct channel *channel, size_t need)
 			__builtin_prefetch(inbound_at(shm, read));
 			__builtin_prefetch(inbound_at(shm, read + CACHE_LINE));
 		}
-		shm->tail = load_acquire(&shm->inbound->tail); /* Pairs with the store in publish. */
+		shm->tail = load_acquire(&shm->inbound->tail); /* Pairs with the store in shm_publish. */
 		if (likely(read == shm->tail))
 			return channel->broken ? fault(ECONNRESET, "its process has ended, or closed the connection")
 					       : -EAGAIN;
