@@ -14,6 +14,9 @@ constexpr uint64_t BRIEF_SWITCH = 25 * MICROSECOND; /* An interrupt takes no lon
 constexpr unsigned SELDOM = 32;			    /* Once in so many yields. */
 constexpr unsigned BACKOFF_MAX = 100;
 constexpr unsigned IDLE_TICKS_MAX = 16;
+/* While it spins on a core of its own, it yields and looks at epoll only so often. Each takes as long as a round trip.
+ */
+constexpr uint64_t SYSTEM_CALL_GAP = 10 * MICROSECOND;
 
 static void maintain_all(struct loop *loop, uint64_t now)
 {
@@ -111,8 +114,11 @@ static bool may_spin(struct service *service, uint64_t now)
 {
 	if (now < service->next_spin)
 		return false;
+	if (now < service->next_yield)
+		return true;
 	choose_slice(service, false);
 	uint64_t away = cpu_yield(now);
+	service->next_yield = away ? 0 : now + SYSTEM_CALL_GAP;
 	if (away > BRIEF_SWITCH) {
 		/* A computing thread takes the core at nearly every yield; a hypervisor, seldom. */
 		service->backoff = service->brief_yields < SELDOM ? MIN(4 * service->backoff + 1, BACKOFF_MAX) : 0;
@@ -131,13 +137,16 @@ static void *service_thread(void *argument)
 	sem_post(&service->started);
 
 	bool awake = false;
-	for (uint64_t now = clock_now(), last_work = 0; !atomic_load(&loop->stopping);) {
+	for (uint64_t now = clock_now(), last_work = 0, looked_at = 0; !atomic_load(&loop->stopping);) {
 		bool worked = false;
 		int patience_ms = (int)((MAX(service->next_maintenance, now) - now) / MILLISECOND) + 1;
 		if (!awake)
 			choose_slice(service, true);
-		if (take_events(loop, awake ? 0 : patience_ms, &worked))
-			loop_hand_over(loop);
+		if (!awake || now - looked_at >= SYSTEM_CALL_GAP) {
+			looked_at = now;
+			if (take_events(loop, awake ? 0 : patience_ms, &worked))
+				loop_hand_over(loop);
+		}
 		bool serving = !load_relaxed(&loop->leased);
 		for_each_hot(source, loop) worked |= serving && source_step(source, false);
 		now = clock_now();

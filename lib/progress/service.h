@@ -15,7 +15,7 @@ struct service {
 	bool has_brief_slice;
 	unsigned backoff;      /* It goes without spinning for so many times its last long yield. */
 	uint64_t brief_yields; /* Since that. */
-	uint64_t next_maintenance, next_spin;
+	uint64_t next_maintenance, next_spin, next_yield;
 };
 
 /* Returns once the thread holds `life`, which may be nullptr. It does so for as long as it lives. */

@@ -15,6 +15,7 @@ constexpr uint64_t TIGHT_GAP = 3 * MICROSECOND; /* A caller that polls this ofte
 /* How long a yield takes if another thread ran, and if that one computed. */
 constexpr uint64_t SWITCHED = 3 * MICROSECOND / 2;
 constexpr uint64_t COMPUTED = 500 * MICROSECOND;
+constexpr unsigned CROWDED_YIELDS = 5; /* The scheduler lets some yields pass, though another thread is waiting. */
 
 constexpr size_t PREFETCH_MAX = 64 * KIB; /* A small part of a core's own cache. */
 constexpr size_t PREFETCH_STEP = KIB;	  /* More would stall the poll. */
@@ -23,7 +24,7 @@ static thread_local struct poller {
 	unsigned regular_polls, idle_polls, long_yields;
 	uint64_t polled_at, idle_since, idle_at, yielded_at;
 	uint64_t outrun_until; /* Till then, a yield would only hand a whole time slice to a computing thread. */
-	bool crowded;	       /* Another thread ran during the last yield. */
+	unsigned crowded;      /* Counts down from the last yield that let another thread run. */
 	bool slept_long;
 	uintptr_t prefetched, prefetch_end;
 } this_poller;
@@ -67,7 +68,7 @@ static void share_core(struct poller *self, uint64_t now, uint64_t idle_since)
 	self->idle_at = self->yielded_at = now + away;
 	self->long_yields = away > COMPUTED ? self->long_yields + 1 : away ? 0 : self->long_yields;
 	bool outrun = away > COMPUTED && self->long_yields >= 3;
-	self->crowded = away && !outrun;
+	self->crowded = outrun ? 0 : away ? CROWDED_YIELDS : self->crowded - (self->crowded > 0);
 	if (outrun)
 		self->outrun_until = now + (away << MIN(self->long_yields - 3, 6));
 }
