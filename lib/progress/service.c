@@ -9,9 +9,10 @@
 #include <unistd.h>
 
 constexpr uint64_t MAINTENANCE_PERIOD = 500 * MILLISECOND;
-constexpr uint64_t SPIN_TIME = 50 * MICROSECOND;    /* A few times what it costs to sleep and be woken. */
-constexpr uint64_t BRIEF_SWITCH = 25 * MICROSECOND; /* An interrupt takes no longer, nor a thread that only waits. */
-constexpr unsigned SELDOM = 32;			    /* Once in so many yields. */
+constexpr uint64_t SPIN_TIME = 50 * MICROSECOND; /* A few times what it costs to sleep and be woken. */
+/* An interrupt takes no longer, nor an origin that posts a burst and then waits for this very thread. */
+constexpr uint64_t BRIEF_SWITCH = 100 * MICROSECOND;
+constexpr unsigned SELDOM = 32; /* Once in so many yields. */
 constexpr unsigned BACKOFF_MAX = 100;
 constexpr unsigned IDLE_TICKS_MAX = 16;
 /* While it spins on a core of its own, it yields and looks at epoll only so often. Each takes as long as a round trip.
