@@ -32,10 +32,8 @@ static void ring_doorbell(struct shm_channel *shm, unsigned reason)
 	send(shm->fd, "", 1, MSG_NOSIGNAL);
 }
 
-static void answer_doorbell(struct shm_channel *shm)
+static never_inline void drain_doorbell(struct shm_channel *shm)
 {
-	if (likely(!source_take_signal(shm->channel.source)))
-		return;
 	defer_cancellation();
 	char rings[256];
 	ssize_t got = 1;
@@ -44,6 +42,12 @@ static void answer_doorbell(struct shm_channel *shm)
 	/* An honest peer rings once for each time that it is asked. */
 	if (got > 0 || socket_fault(got) != -EAGAIN)
 		shm->channel.broken = true;
+}
+
+static always_inline_ void answer_doorbell(struct shm_channel *shm)
+{
+	if (unlikely(source_take_signal(shm->channel.source)))
+		drain_doorbell(shm);
 }
 
 static void write_echo(struct shm_channel *shm, size_t length)
@@ -181,10 +185,10 @@ int shm_receive(struct channel *channel, size_t need)
 		     end - read > SHM_RING_SIZE - read % SHM_RING_SIZE))
 		return protocol_fault("a damaged ring");
 	size_t window = MIN(end - read, need > 1 ? MAX(need, WINDOW) : STREAM_WINDOW);
-	uint64_t ahead = MIN(end, read + 2 * WINDOW);
-	for (shm->prefetched = MAX(shm->prefetched, align_down(read, CACHE_LINE)); shm->prefetched < ahead;
-	     shm->prefetched += CACHE_LINE)
-		__builtin_prefetch(inbound_at(shm, shm->prefetched));
+	uint64_t line = MAX(shm->prefetched, align_down(read, CACHE_LINE));
+	for (uint64_t ahead = MIN(end, read + 2 * WINDOW); line < ahead; line += CACHE_LINE)
+		__builtin_prefetch(inbound_at(shm, line));
+	shm->prefetched = line;
 	channel->in = inbound_at(shm, read);
 	channel->in_end = channel->in + window;
 	shm->window_end = read + window;
