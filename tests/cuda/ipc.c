@@ -37,6 +37,23 @@ Scenario(cuda, a_process_reaches_its_own_device_memory, 0)
 	buffer_close(to);
 }
 
+/* The driver cuts small allocations from one block, and a peer maps that whole. */
+Scenario(cuda_ipc, an_allocation_stays_mapped_when_its_neighbour_goes, 0)
+{
+	struct buffer *local = buffer_open(rig, nullptr, DEVICE, KIB, 0), *remotes[3];
+
+	for (size_t i = 0; i < COUNT_OF(remotes); i++)
+		remotes[i] = buffer_open(rig, rig->owner, DEVICE, KIB, READ_WRITE);
+	for (size_t first = 0, seed = 0; first < COUNT_OF(remotes); buffer_close(remotes[first++])) {
+		for (size_t i = first; i < COUNT_OF(remotes); i++) {
+			buffer_fill(local, ++seed);
+			check_ok(perform(rig->queue, transfer(P2PRMA_PUT, local, remotes[i])));
+			buffer_expect_pattern(remotes[i], 0, seed);
+		}
+	}
+	check_eq(counter(rig->context, "shm.staged.bytes"), 0);
+}
+
 Scenario(cuda_ipc, memory_that_cannot_be_mapped_is_staged, 0)
 {
 	struct buffer *local = buffer_open(rig, nullptr, DEVICE, MIB, 0);

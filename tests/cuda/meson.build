@@ -11,7 +11,7 @@ stand_in = shared_library(
   dependencies: [cuda_dep, threads_dep],
 )
 cuda_programs = {
-  'cuda': {'sources': ['lists.c', 'pointers.c', 'regions.c', 'transfers.c'], 'paths': every_path},
+  'cuda': {'sources': ['driver.c', 'lists.c', 'pointers.c', 'regions.c', 'transfers.c'], 'paths': every_path},
   'cuda-ipc': {'sources': ['ipc.c'], 'paths': ['shm']},
 }
 foreach name, details : cuda_programs
