@@ -6,7 +6,11 @@
 
 #include <stdlib.h>
 
-constexpr size_t STAGE_PIECE = 256 * KIB;
+/* A transfer goes in four or more pieces. Each may cost a switch between two processes on the GPU, of 150 microseconds.
+ */
+constexpr size_t STAGE_PIECES = 4;
+constexpr size_t PIECE_MIN = 256 * KIB;
+constexpr size_t PIECE_MAX = 4 * MIB;
 constexpr size_t GATHER_MIN = 64 * KIB; /* Less is a fault or two. */
 
 struct half {
@@ -19,6 +23,7 @@ struct stage {
 	struct stage *next;
 	struct tile tile;
 	struct half halves[2];
+	size_t piece_size;
 	unsigned current;
 	int status;
 };
@@ -54,19 +59,24 @@ static void stage_free(struct gpu *gpu, struct stage *stage)
 }
 
 /* Pinning is slow and unpinning waits for the GPU, so stages are kept. */
-static int stage_take(struct gpu *gpu, struct stage **taken)
+static int stage_take(struct gpu *gpu, size_t piece_size, struct stage **taken)
 {
 	pthread_mutex_lock(&gpu->lock);
-	struct stage *stage = *taken = gpu->spare_stages;
-	gpu->spare_stages = stage ? stage->next : nullptr;
+	struct stage **place = &gpu->spare_stages;
+	while (*place && (*place)->piece_size != piece_size)
+		place = &(*place)->next;
+	struct stage *stage = *taken = *place;
+	if (stage)
+		*place = stage->next;
 	pthread_mutex_unlock(&gpu->lock);
 	if (stage)
 		return 0;
 	stage = calloc(1, sizeof(*stage));
 	if (!stage)
 		return fault(ENOMEM, "out of memory");
-	int status = gpu->driver->buffer_open(gpu, &stage->halves[0].buffer, STAGE_PIECE)
-			     ?: gpu->driver->buffer_open(gpu, &stage->halves[1].buffer, STAGE_PIECE);
+	stage->piece_size = piece_size;
+	int status = gpu->driver->buffer_open(gpu, &stage->halves[0].buffer, piece_size)
+			     ?: gpu->driver->buffer_open(gpu, &stage->halves[1].buffer, piece_size);
 	if (status)
 		stage_free(gpu, stage);
 	else
@@ -87,7 +97,7 @@ static void assign(struct stage *stage, struct half *half, size_t done)
 	half->end = done;
 	if (done == tile_bytes(&stage->tile))
 		return;
-	half->piece = tile_piece(&stage->tile, done, STAGE_PIECE, &skipped);
+	half->piece = tile_piece(&stage->tile, done, stage->piece_size, &skipped);
 	half->piece.remote_stride = half->piece.width;
 	half->end += tile_bytes(&half->piece);
 	if (stage->tile.action == P2PRMA_PUT)
@@ -103,7 +113,10 @@ static void turn_to(struct stage *stage, unsigned half)
 
 int stage_open(const struct tile *tile, struct stage **opened)
 {
-	int status = stage_take(tile->gpu, opened);
+	size_t piece_size = PIECE_MIN;
+	while (piece_size < PIECE_MAX && 2 * piece_size * STAGE_PIECES <= tile_bytes(tile))
+		piece_size *= 2;
+	int status = stage_take(tile->gpu, piece_size, opened);
 	if (status)
 		return status;
 	struct stage *stage = *opened;

@@ -237,7 +237,7 @@ Scenario(cuda, a_large_transfer_prefetches_managed_memory, 0)
 {
 	struct buffer *local = buffer_open(rig, nullptr, MANAGED, 4 * MIB, 0);
 	struct buffer *remote = buffer_open(rig, rig->owner, MANAGED, 4 * MIB, READ_WRITE);
-	p2prma_op get = transfer(P2PRMA_GET, local, remote), sparse = get;
+	p2prma_op sparse = transfer(P2PRMA_GET, local, remote);
 
 	sparse.count = 32 * KIB;
 	sparse.rows = 4;
@@ -246,8 +246,10 @@ Scenario(cuda, a_large_transfer_prefetches_managed_memory, 0)
 	check_eq(range_attribute(local, MIB, KIB, CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION), 0);
 	check_eq(range_attribute(local, MIB / 2, KIB, CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION),
 		 CU_DEVICE_INVALID);
+	/* A new buffer, since the driver's record has holes after a prefetch that covers several earlier ones. */
+	local = buffer_open(rig, nullptr, MANAGED, 4 * MIB, 0);
 	check_ok(p2prma_region_advise(local->target.region, 0, 4 * MIB, P2PRMA_PREFERRED_LOCATION, P2PRMA_HOST));
-	check_ok(perform(rig->queue, get));
+	check_ok(perform(rig->queue, transfer(P2PRMA_GET, local, remote)));
 	check_eq(range_attribute(local, 0, 4 * MIB, CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION), CU_DEVICE_CPU);
 	check(!stand_in || !(counts_in(nullptr).page_faults + counts_in(rig->owner).page_faults));
 }

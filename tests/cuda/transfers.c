@@ -190,6 +190,23 @@ Scenario(cuda, staging_is_pinned_and_overlaps_and_takes_rows_together, 0)
 	}
 }
 
+Scenario(cuda, a_large_transfer_is_staged_in_large_pieces_that_are_kept, 0)
+{
+	struct buffer *local = buffer_open(rig, nullptr, POOL, 8 * MIB, 0);
+	p2prma_op op = transfer(P2PRMA_PUT, local, buffer_open(rig, rig->owner, HOST, 8 * MIB, READ_WRITE));
+	size_t objects = 0;
+
+	for (int round = 0; round < 4; round++) {
+		size_t copies = counts_in(nullptr).copies;
+
+		op.count = round % 2 ? 8 * MIB : MIB;
+		check_ok(perform(rig->queue, op));
+		check_eq(counts_in(nullptr).copies - copies, 4);
+		check(round < 2 || counts_in(nullptr).objects == objects);
+		objects = counts_in(nullptr).objects;
+	}
+}
+
 struct worker {
 	struct rig *rig;
 	struct buffer *source, *sink, *remote;
