@@ -12,7 +12,7 @@
 #define REQUIRED_CALLS(each) \
 	each(cuGetErrorString) each(cuPointerGetAttributes) each(cuPointerSetAttribute) each(cuDeviceGet) \
 	each(cuDevicePrimaryCtxRetain) each(cuDevicePrimaryCtxRelease) each(cuCtxPushCurrent) each(cuCtxPopCurrent) \
-	each(cuStreamCreate) each(cuStreamDestroy) each(cuStreamSynchronize) \
+	each(cuStreamCreate) each(cuStreamCreateWithPriority) each(cuStreamDestroy) each(cuStreamSynchronize) \
 	each(cuEventCreate) each(cuEventDestroy) each(cuEventRecord) each(cuEventSynchronize) \
 	each(cuMemHostAlloc) each(cuMemFreeHost) each(cuMemcpyAsync) each(cuMemcpy2DAsync) each(cuMemRangeGetAttribute) \
 	each(cuMemGetAddressRange) each(cuIpcGetMemHandle) each(cuIpcOpenMemHandle) each(cuIpcCloseMemHandle) \
@@ -21,6 +21,10 @@
 
 static_assert(sizeof(CUipcMemHandle) == sizeof((struct gpu_ipc){}.handle), "it must fit");
 static_assert(CU_DEVICE_CPU == P2PRMA_HOST, "the driver's answers are used as devices");
+
+/* Some copies are kernels, which would wait for all the blocks of the program's. The driver clamps it to its highest.
+ */
+constexpr int URGENT = -100;
 
 static struct {
 	REQUIRED_CALLS(CUDA_DECLARE)
@@ -246,7 +250,7 @@ static int open_gpu(CUcontext context, int ordinal, bool managed, struct gpu **o
 	}
 	status = status
 			 ?: in_context(&own->gpu, "make a stream",
-				       cuda.cuStreamCreate(&own->copies, CU_STREAM_NON_BLOCKING)
+				       cuda.cuStreamCreateWithPriority(&own->copies, CU_STREAM_NON_BLOCKING, URGENT)
 					       ?: cuda.cuStreamCreate(&own->hints, CU_STREAM_NON_BLOCKING));
 	if (status)
 		close_gpu(&own->gpu);

@@ -251,6 +251,11 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 	return CUDA_SUCCESS;
 }
 
+CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority)
+{
+	return cuStreamCreate(stream, flags);
+}
+
 CUresult cuStreamSynchronize(CUstream stream)
 {
 	ENTER_UNCAPTURABLE;
