@@ -22,8 +22,7 @@
 static_assert(sizeof(CUipcMemHandle) == sizeof((struct gpu_ipc){}.handle), "it must fit");
 static_assert(CU_DEVICE_CPU == P2PRMA_HOST, "the driver's answers are used as devices");
 
-/* Some copies are kernels, which would wait for all the blocks of the program's. The driver clamps it to its highest.
- */
+/* Some copies are kernels, which would queue behind the program's. The driver clamps this to its highest priority. */
 constexpr int URGENT = -100;
 
 static struct {

@@ -6,8 +6,7 @@
 
 #include <stdlib.h>
 
-/* A transfer goes in four or more pieces. Each may cost a switch between two processes on the GPU, of 150 microseconds.
- */
+/* Pieces grow with a transfer, since each may cost a switch between two processes on the GPU. */
 constexpr size_t STAGE_PIECES = 4;
 constexpr size_t PIECE_MIN = 256 * KIB;
 constexpr size_t PIECE_MAX = 4 * MIB;

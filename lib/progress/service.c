@@ -15,8 +15,7 @@ constexpr uint64_t BRIEF_SWITCH = 100 * MICROSECOND;
 constexpr unsigned SELDOM = 32; /* Once in so many yields. */
 constexpr unsigned BACKOFF_MAX = 100;
 constexpr unsigned IDLE_TICKS_MAX = 16;
-/* While it spins on a core of its own, it yields and looks at epoll only so often. Each takes as long as a round trip.
- */
+/* Alone on a core, it yields and looks at epoll only so often, since each takes as long as a round trip. */
 constexpr uint64_t SYSTEM_CALL_GAP = 10 * MICROSECOND;
 
 static void maintain_all(struct loop *loop, uint64_t now)

@@ -12,15 +12,6 @@ WEAK(cuMemHostRegister);
 constexpr size_t GRANULE = 2 * MIB;
 constexpr size_t GRANULES = 3;
 
-static struct rig rig_open()
-{
-	struct rig rig = {.owner = peer_spawn(ASLEEP, nullptr)};
-
-	rig.context = context_open(nullptr);
-	rig.queue = queue_open(rig.context);
-	return rig;
-}
-
 /* Several allocations in one range of addresses, as a growing pool has. */
 static unsigned char *map_granules()
 {
@@ -54,25 +45,22 @@ static void expose(struct peer *self, void *argument)
 	check_ok(p2prma_region_export(target->region, &target->handle));
 }
 
-StandaloneIf(cuda, memory_may_come_from_cu_mem_create_and_cu_mem_host_register, !stand_in)
+ScenarioIf(cuda, memory_may_come_from_cu_mem_create_and_cu_mem_host_register, 0, !stand_in)
 {
-	struct rig rig = rig_open();
-
 	for (unsigned pair = 0; pair < 4; pair++) {
 		struct buffer local = {.kind = pair & 1 ? DEVICE : PINNED};
-		struct buffer remote = {{.owner = rig.owner}, pair & 2 ? DEVICE : PINNED};
+		struct buffer remote = {{.owner = rig->owner}, pair & 2 ? DEVICE : PINNED};
 
-		expose(&(struct peer){.context = rig.context}, &local);
-		peer_call(rig.owner, expose, &remote);
-		remote.target.remote = remote_import(rig.context, &remote.target.handle);
+		expose(&(struct peer){.context = rig->context}, &local);
+		peer_call(rig->owner, expose, &remote);
+		remote.target.remote = remote_import(rig->context, &remote.target.handle);
 		buffer_fill(&local, pair);
-		check_ok(perform(rig.queue, transfer(P2PRMA_PUT, &local, &remote)));
+		check_ok(perform(rig->queue, transfer(P2PRMA_PUT, &local, &remote)));
 		buffer_expect_pattern(&remote, 0, pair);
 		buffer_fill(&remote, ~pair);
-		check_ok(perform(rig.queue, transfer(P2PRMA_GET, &local, &remote)));
+		check_ok(perform(rig->queue, transfer(P2PRMA_GET, &local, &remote)));
 		buffer_expect_pattern(&local, 0, ~pair);
 	}
-	check_ok(p2prma_context_close(rig.context));
 }
 
 /* Waits up to 10 s for the first word to be set, and then copies it to the second. */
@@ -101,17 +89,15 @@ static void launch(struct peer *self, void *argument)
 	check_ok(cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, nullptr, (void *[]){&buffer->target.data}, nullptr));
 }
 
-StandaloneIf(cuda, a_first_put_reaches_a_kernel_that_waits_for_it, !stand_in)
+ScenarioIf(cuda, a_first_put_reaches_a_kernel_that_waits_for_it, 0, !stand_in)
 {
-	struct rig rig = rig_open();
 	const uint64_t words[] = {7, 7};
 
 	for (enum kind kind = DEVICE; kind <= MANAGED; kind++) {
-		struct buffer *remote = buffer_open(&rig, rig.owner, kind, sizeof(words), READ_WRITE), copy = *remote;
+		struct buffer *remote = buffer_open(rig, rig->owner, kind, sizeof(words), READ_WRITE), copy = *remote;
 
-		peer_call(rig.owner, launch, &copy);
-		check_ok(outcome(rig.queue, p2prma_put(rig.queue, remote->target.remote, 0, words, sizeof(*words))));
+		peer_call(rig->owner, launch, &copy);
+		check_ok(outcome(rig->queue, p2prma_put(rig->queue, remote->target.remote, 0, words, sizeof(*words))));
 		buffer_expect(remote, (const unsigned char *)words);
 	}
-	check_ok(p2prma_context_close(rig.context));
 }

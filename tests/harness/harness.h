@@ -85,6 +85,9 @@ struct report {
 
 /* Naming no memory means REGISTERED, and naming no owner means ASLEEP. */
 #define Scenario(suite, name, wanted) DEFINE_TEST(suite, name, (struct rig * rig), scenario, .variants = (wanted))
+/* A Scenario that exists only where it applies. */
+#define ScenarioIf(suite, name, wanted, applies)                                                                       \
+	DEFINE_TEST(suite, name, (struct rig * rig), scenario, .variants = (wanted), .inapplicable = !(applies))
 #define Standalone(suite, name) DEFINE_TEST(suite, name, (void), standalone)
 /* A Standalone about something that only some paths have. On the others it does not exist. */
 #define StandaloneIf(suite, name, applies) DEFINE_TEST(suite, name, (void), standalone, .inapplicable = !(applies))
