@@ -2,6 +2,7 @@
 #include "progress/wait.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 
 constexpr unsigned POLLS_FOR_LEASE = 3;
 constexpr unsigned THOROUGH_EVERY = 128; /* Such a poll steps every hot source. */
@@ -12,10 +13,11 @@ constexpr uint64_t SPIN_MAX = 200 * MICROSECOND;
 constexpr uint64_t SPIN_MIN = 25 * MICROSECOND;
 constexpr uint64_t YIELD_AFTER = 20 * MICROSECOND;
 constexpr uint64_t TIGHT_GAP = 3 * MICROSECOND; /* A caller that polls this often does nothing else. */
-/* How long a yield takes if another thread ran, and if that one computed. */
+/* The least that a yield takes if another thread ran, and if that one computed. */
 constexpr uint64_t SWITCHED = 3 * MICROSECOND / 2;
 constexpr uint64_t COMPUTED = 500 * MICROSECOND;
-constexpr unsigned CROWDED_YIELDS = 5; /* The scheduler lets some yields pass, though another thread is waiting. */
+constexpr unsigned CROWDED_YIELDS = 5;	 /* The scheduler lets some yields pass, though another thread is waiting. */
+constexpr unsigned SWITCHES_ASSUMED = 7; /* Of the slow yields after one that the kernel has confirmed. */
 
 constexpr size_t PREFETCH_MAX = 64 * KIB; /* A small part of a core's own cache. */
 constexpr size_t PREFETCH_STEP = KIB;	  /* More would stall the poll. */
@@ -25,6 +27,8 @@ static thread_local struct poller {
 	uint64_t polled_at, idle_since, idle_at, yielded_at;
 	uint64_t outrun_until; /* Till then, a yield would only hand a whole time slice to a computing thread. */
 	unsigned crowded;      /* Counts down from the last yield that let another thread run. */
+	long switches;	       /* As the kernel last counted them. */
+	unsigned switches_assumed;
 	bool slept_long;
 	uintptr_t prefetched, prefetch_end;
 } this_poller;
@@ -50,9 +54,21 @@ static void prefetch_some(struct poller *self)
 
 uint64_t cpu_yield(uint64_t now)
 {
+	struct poller *self = &this_poller;
 	sched_yield();
 	uint64_t away = clock_now() - now;
-	return away > SWITCHED ? away : 0;
+	if (away <= SWITCHED)
+		return 0;
+	/* Where system calls are slow, so is a yield to nobody. The kernel knows, but asking costs as much again. */
+	if (self->switches_assumed) {
+		self->switches_assumed--;
+		return away;
+	}
+	struct rusage usage;
+	getrusage(RUSAGE_THREAD, &usage);
+	self->switches_assumed = usage.ru_nivcsw != self->switches ? SWITCHES_ASSUMED : 0;
+	self->switches = usage.ru_nivcsw;
+	return self->switches_assumed ? away : 0;
 }
 
 /*

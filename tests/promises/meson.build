@@ -11,6 +11,7 @@ promises = {
   'sentences': every_path,
   'waiters': every_path,
   'wakes': every_path,
+  'yields': ['shm'],
 }
 foreach name, paths : promises
   program = executable(name, name + '.c', dependencies: harness_dep)
