@@ -18,7 +18,8 @@ void burst_start(struct link *link)
 	link->long_bursts = !link->lone_flush && posts - link->burst_start >= policies[link->path].long_burst;
 	link->eager_sends = policies[link->path].eager_sends[link->long_bursts];
 	/* After a burst that had to wake the owner anyway, the kernel's copies would only put that off. */
-	link->kernel_copies = posts - link->burst_start > 2 * KERNEL_COPIES_MAX ? KERNEL_COPIES_MAX : 0;
+	link->wakes_owner = posts - link->burst_start + link->kernel_copies > KERNEL_COPIES_MAX;
+	link->kernel_copies = 0;
 	link->burst_poll = thread_polls;
 	link->burst_start = posts;
 	link->flush_likely = link->lone_flush;

@@ -106,6 +106,7 @@ struct link {
 	uint64_t syncs, posts_sent, burst_start, held_since;
 	unsigned burst_poll, eager_sends, unheld_posts, backoff, kernel_copies;
 	bool long_bursts, blocked;
+	bool wakes_owner;  /* Small operations are served, though it may be asleep. */
 	bool lone_flush;   /* This burst was one request and a flush... */
 	bool flush_likely; /* ...or the last was, and this is its first post. That then goes at once, and asks for an
 			      answer. */

@@ -48,7 +48,8 @@ static always_inline_ bool kernel_moves(const struct link *link, const struct op
 	bool large = bytes >= KERNEL_COPY_MIN && tile->width >= KERNEL_ROW_MIN;
 	/* Two cores copying through the ring outrun the kernel's one copy, which pins every page. */
 	if (load_relaxed(&link->peer->header->polling) || action_is_atomic(tile->action) ||
-	    (!large && (operation->notice_length || link->kernel_copies + tile->rows > KERNEL_COPIES_MAX)) ||
+	    (!large &&
+	     (operation->notice_length || link->wakes_owner || link->kernel_copies + tile->rows > KERNEL_COPIES_MAX)) ||
 	    (bytes && (!link->channel->grant.same_pids || load_relaxed(&link->peer->moves_denied))))
 		return false;
 	/* An owner that sleeps until this region's signal comes has a core to spare, though it has stopped polling. */

@@ -31,6 +31,24 @@ Scenario(effort, a_sleeping_owner_is_left_asleep_where_the_path_can_move_the_byt
 	target_expect(target, 0, source, length);
 }
 
+ScenarioIf(effort, bursts_that_wake_the_owner_anyway_leave_it_all_their_copies, REGISTERED | ASLEEP, on_path("shm"))
+{
+	constexpr size_t COUNT = 9;
+	struct target *target = target_open(rig, COUNT, READ_WRITE);
+	unsigned char *source = pattern(COUNT, 1);
+	uint64_t moved_at_first = 0;
+
+	check_ok(p2prma_remote_connect(rig->queue, target->remote, PATIENCE_MS, nullptr));
+	for (int burst = 0; burst < 10; burst++) {
+		for (size_t i = 0; i < COUNT; i++)
+			check_ok(p2prma_put(rig->queue, target->remote, i, source + i, 1));
+		check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
+		moved_at_first = burst ? moved_at_first : counter(rig->context, "shm.moved.bytes");
+	}
+	check_eq(counter(rig->context, "shm.moved.bytes"), moved_at_first);
+	target_expect(target, 0, source, COUNT);
+}
+
 constexpr size_t LARGE = 8 * MIB;
 
 static unsigned char *untouched_pages(void)
