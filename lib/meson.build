@@ -22,7 +22,7 @@ folders = {
   'owner': 'execute inbox kinds memory overlap owner region session',
   'path': 'listener network path',
   'path/shm': 'connect stream trial',
-  'path/tcp': 'connect stream',
+  'path/tcp': 'connect readiness stream',
   'path/verbs': verbs_found ? verbs_sources : 'absent',
   'progress': 'event loop service wait',
 }

@@ -9,6 +9,7 @@
 #include "base/counters.h"
 #include "base/interfaces.h"
 #include "base/wire.h"
+#include "path/tcp/readiness.h"
 #include "progress/loop.h"
 
 #include <sys/types.h>
@@ -42,6 +43,7 @@ struct host {
 	struct options options;
 	struct identity identity;
 	struct network network;
+	struct readiness_set tcp_readiness;
 	atomic_bool warned_of_fall[PATH_COUNT]; /* From that path to a slower one. */
 	struct path *paths[PATH_COUNT];		/* NULL where unavailable. */
 	struct path *pinning;			/* The one that has pins, if any. */

@@ -1,6 +1,7 @@
 promises = {
   'actions': every_path,
   'cancellation': every_path,
+  'crowds': every_path,
   'dead_owners': ['shm'],
   'departures': every_path,
   'doorbells': ['verbs'],

@@ -29,6 +29,7 @@ static void tcp_disconnect(struct channel *channel)
 		setsockopt(tcp->fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1}, sizeof(struct linger));
 	tcp_consume_peeked(tcp);
 	loop_unwatch(&channel->host->loop, tcp->fd);
+	readiness_leave(&channel->host->tcp_readiness, &tcp->readiness, tcp->fd);
 	descriptor_close(tcp->fd);
 	munmap(tcp->out_buffer, TCP_MAPPING_SIZE);
 	free(tcp);
@@ -181,14 +182,22 @@ static int listen_on_port(struct path *path)
 	return status;
 }
 
+static void tcp_close(struct path *path)
+{
+	readiness_close(&path->host->tcp_readiness);
+	listener_close(path);
+}
+
 static int tcp_open(struct host *host, struct path **opened)
 {
 	struct path *path = listener_open(host, &tcp_ops, tcp_admit);
-	int status = path ? network_choose_port(path, listen_on_port) : fault(ENOMEM, "out of memory");
-	if (!status)
+	if (!path)
+		return fault(ENOMEM, "out of memory");
+	int status = readiness_open(&host->tcp_readiness) ?: network_choose_port(path, listen_on_port);
+	if (status)
+		tcp_close(path);
+	else
 		*opened = path;
-	else if (path)
-		listener_close(path);
 	return status;
 }
 
@@ -200,7 +209,7 @@ static void tcp_describe(struct path *path, struct text *text)
 const struct path_ops tcp_ops = {
 	.id = PATH_TCP,
 	.open = tcp_open,
-	.close = listener_close,
+	.close = tcp_close,
 	.describe = tcp_describe,
 	.readdress = tcp_readdress,
 	.connect = tcp_connect,

@@ -128,6 +128,8 @@ int tcp_receive(struct channel *channel, size_t need)
 	size_t kept = channel_input(channel);
 	if (kept >= need)
 		return 0;
+	if (!readiness_visit(&channel->host->tcp_readiness, &tcp->readiness, tcp->fd, channel->source))
+		return -EAGAIN;
 	defer_cancellation();
 	tcp_consume_peeked(tcp);
 	/* Even a disarmed entry makes each delivery take epoll's lock. */
@@ -138,6 +140,7 @@ int tcp_receive(struct channel *channel, size_t need)
 	size_t wanted = MIN(MAX(tcp->read_ahead, need), TCP_IN_SIZE - kept);
 	bool peek = !kept && !tcp->streaming;
 	ssize_t got = recv(tcp->fd, tcp->in_buffer + kept, wanted, peek ? MSG_PEEK : 0);
+	tcp->readiness.was_empty = got < 0 && errno == EAGAIN;
 	channel->in = tcp->in_buffer;
 	channel->in_end = tcp->in_buffer + kept + MAX(got, 0);
 	if (got <= 0)
@@ -156,6 +159,7 @@ ssize_t tcp_receive_direct(struct channel *channel, char *bytes, size_t length)
 	defer_cancellation();
 	tcp_consume_peeked(tcp);
 	tcp->streaming = true;
+	tcp->readiness.was_empty = false;
 	tcp->read_ahead = READ_AHEAD_MIN;
 	struct iovec parts[] = {{bytes, MIN(length, CALL_MAX)},
 				{tcp->in_buffer, length > CALL_MAX ? 0 : tcp->read_ahead}};

@@ -28,6 +28,7 @@ struct tcp_channel {
 	bool congested; /* The socket did not take all of the last send. */
 	unsigned armed;
 	unsigned looks; /* Since it was last armed. At UNWATCHED_AFTER, the socket leaves epoll. */
+	struct readiness_entry readiness;
 	bool used, resident, silent;
 	int unacknowledged; /* Bytes, at the last check. The kernel sends no keepalive while there are any. */
 	struct gap gaps[GAPS_MAX];
