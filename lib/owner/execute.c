@@ -453,7 +453,7 @@ static void answer(struct session *session)
 	bool credit_due = sender_is_due_credit(sender);
 	if ((done_due || credit_due) && !session_is_streaming_out(session) && reserve(session, 2 * REPLY_SIZE)) {
 		if (credit_due) {
-			atomic_exchange(&sender->prompted, false); /* Pairs with sender_prompt. */
+			atomic_exchange(&sender->source->prompted, false); /* Pairs with sender_prompt. */
 			size_t credit = sender_owed_credit(sender);
 			reply(session, REPLY_CREDIT, credit);
 			sender->credited += credit;
@@ -483,7 +483,7 @@ static never_inline int serve(struct session *session)
 	if (worked)
 		count_event(&session->counters, REQUESTS_SERVED, session->next - first);
 	/* Before the slot is let go, as it may read borrowed payloads. */
-	if (!faulty && (worked || was_blocked || session->closing || load_relaxed(&session->sender->prompted)))
+	if (!faulty && (worked || was_blocked || session->closing || load_relaxed(&session->source->prompted)))
 		answer(session);
 	else if (faulty && channel->borrowed)
 		send_replies(session);
@@ -498,8 +498,11 @@ static never_inline int serve(struct session *session)
 
 int session_serve(struct session *session)
 {
-	if (session->stream.running || session->blocked || session->closing || load_relaxed(&session->sender->prompted))
+	if (session->stream.running || session->blocked || session->closing || load_relaxed(&session->source->prompted))
 		return serve(session);
-	int status = channel_gather(session->channel, sizeof(struct request));
+	struct channel *channel = session->channel;
+	int status = channel_gather(channel, sizeof(struct request));
+	if (status == -EAGAIN && channel->ops->note_idle)
+		channel->ops->note_idle(channel);
 	return status == -EAGAIN ? false : status ?: serve(session);
 }

@@ -84,7 +84,7 @@ char *sender_add(struct inbox *inbox, struct sender *sender, size_t length)
 
 void sender_prompt(struct inbox *inbox, struct sender *sender)
 {
-	if (sender->source && !atomic_exchange(&sender->prompted, true))
+	if (sender->source && !atomic_exchange(&sender->source->prompted, true))
 		loop_heat(inbox->loop, sender->source, true);
 }
 

@@ -28,7 +28,6 @@ struct sender {
 	_Atomic uint64_t taken;
 	struct source *source; /* nullptr once the session has ended. */
 	size_t starved;	       /* Its origin may lack credit, until so much more has been taken. */
-	atomic_bool prompted;  /* The session should send a REPLY_CREDIT. */
 };
 
 /* A thread that sleeps on another event, which notices should wake too. */
@@ -68,7 +67,7 @@ static inline bool sender_lacks_credit(const struct sender *sender, size_t lengt
 /* Credit goes back in bulk, or at once to an origin that may be waiting for it. */
 static inline bool sender_is_due_credit(const struct sender *sender)
 {
-	return load_relaxed(&sender->prompted) ||
+	return load_relaxed(&sender->source->prompted) ||
 	       sender_owed_credit(sender) >=
 		       (sender_lacks_credit(sender, P2PRMA_NOTICE_MAX) ? 1 : P2PRMA_INBOX_DEPTH / 4);
 }

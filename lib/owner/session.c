@@ -14,6 +14,7 @@ void session_end(struct session *session)
 	defer_cancellation();
 	struct owner *owner = session->owner;
 	stage_close(&session->stream.stage, false);
+	loop_forget_input_word(&owner->host->loop, session->source);
 	session->channel->ops->disconnect(session->channel);
 	pthread_mutex_lock(&owner->lock);
 	LIST_REMOVE(session, in_owner);

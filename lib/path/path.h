@@ -166,6 +166,8 @@ struct path_ops {
 	size_t (*send_direct)(struct channel *channel, const char *bytes, size_t length, bool stable);
 	ssize_t (*receive_direct)(struct channel *channel, char *bytes, size_t length);
 
+	/* Optional, after `receive` has found nothing, if only input can bring work: sets the source's input word. */
+	void (*note_idle)(struct channel *channel);
 	/* Asks for an event at the source, or with 0 for none. Look for work once more afterwards. */
 	void (*arm)(struct channel *channel, unsigned interest);
 	/* Gives back idle buffers and checks on a silent host. `waiting`: an answer is due. */

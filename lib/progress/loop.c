@@ -55,6 +55,7 @@ struct source *loop_add(struct loop *loop, const struct source_handlers *handler
 		source_lock(source);
 	source->object = object;
 	store_relaxed(&source->poller, nullptr);
+	store_relaxed(&source->prompted, false);
 	store_release(&source->handlers, handlers); /* Pairs with source_step, and the other users of `object`. */
 	return source;
 }
@@ -79,6 +80,14 @@ void loop_remove(struct loop *loop, struct source *source)
 	source->next_free = loop->first_free;
 	loop->first_free = source;
 	pthread_mutex_unlock(&loop->lock);
+}
+
+void loop_forget_input_word(struct loop *loop, struct source *source)
+{
+	if (!atomic_exchange(&source->input_word, nullptr))
+		return;
+	source_lock(&loop->input_words);
+	source_unlock(&loop->input_words);
 }
 
 void loop_heat(struct loop *loop, struct source *source, bool soon)

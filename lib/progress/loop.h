@@ -32,17 +32,22 @@ struct source {
 	 * also waits for the last record's stores to cross to the reader's core.
 	 */
 	alignas(CACHE_LINE) atomic_bool locked;
+	atomic_bool hot;
+	atomic_bool signalled;	/* A descriptor has had an event. */
+	atomic_bool prompted;	/* It has work that no input announces. */
+	atomic_uint contenders; /* Pollers stand back for them, or they would starve. */
 	const struct source_handlers *_Atomic handlers;
 	void *object;
 	void *_Atomic poller; /* The thread whose every poll should step it, or ANY_POLLER. Others seldom do. */
 	struct source *_Atomic next_hot;
+	/* Optional: a word that input changes, its value when all had been served, and where the next input goes. */
+	const _Atomic uint64_t *_Atomic input_word;
+	_Atomic uint64_t idle_value;
+	const char *_Atomic next_input;
 	struct source *previous_hot, *next_made, *next_free;
-	atomic_uint contenders; /* Pollers stand back for them, or they would starve. */
 	unsigned idle_ticks;
-	atomic_bool hot;
-	atomic_bool heated;    /* Since it last began to cool. */
-	atomic_bool signalled; /* A descriptor has had an event. */
-	atomic_bool active;    /* It has had work since the last tick. */
+	atomic_bool heated; /* Since it last began to cool. */
+	atomic_bool active; /* It has had work since the last tick. */
 };
 
 #define ANY_POLLER ((void *)1)
@@ -61,6 +66,8 @@ struct loop {
 	uint64_t ticked_at;
 	_Atomic uint32_t *advertised; /* Tells peers on this host whether there is a lease. */
 	int epoll_fd, timer_fd;
+
+	struct source input_words; /* Only its lock is used, which keeps them all mapped. Its holder takes no other. */
 };
 
 /* A request waits up to two ticks after the last poll, and each tick interrupts some thread. */
@@ -76,6 +83,9 @@ void loop_close(struct loop *loop);
 struct source *loop_add(struct loop *loop, const struct source_handlers *handlers, void *object);
 /* Under the source's lock, once its descriptors are unwatched. */
 void loop_remove(struct loop *loop, struct source *source);
+
+/* Under the source's lock, before its input word is unmapped. */
+void loop_forget_input_word(struct loop *loop, struct source *source);
 
 /* `events` has EPOLLET or EPOLLONESHOT, since the source may be busy when they come. */
 int loop_watch(struct loop *loop, int fd, uint32_t events, struct source *source);
@@ -125,6 +135,24 @@ static inline void source_note_work(struct source *source)
 static inline bool source_take_signal(struct source *source)
 {
 	return load_relaxed(&source->signalled) && atomic_exchange(&source->signalled, false);
+}
+
+/* Asked for while polling, it crosses between the cores with the word that announces it, instead of after that. */
+static inline void prefetch_record(const char *record)
+{
+	__builtin_prefetch(record);
+	__builtin_prefetch(record + CACHE_LINE);
+}
+
+/* Under the lock of `input_words`: whether a step would find nothing. This touches far less memory than the step. */
+static inline bool source_is_idle(const struct source *source)
+{
+	const _Atomic uint64_t *word = load_acquire(&source->input_word); /* Pairs with the store in shm_note_idle. */
+	if (!word)
+		return false;
+	prefetch_record(load_relaxed(&source->next_input));
+	return load_relaxed(word) == load_relaxed(&source->idle_value) && !load_relaxed(&source->signalled) &&
+	       !load_relaxed(&source->prompted);
 }
 
 /* Steps a hot source, unless another thread is at it. Returns whether there was work. */

@@ -107,12 +107,25 @@ static always_inline_ bool poll_once(struct loop *loop, struct poller *self, boo
 	if (unlikely(!load_relaxed(&loop->leased)))
 		ask_for_lease(loop, self);
 	bool thorough = ++thread_polls % THOROUGH_EVERY == 0, worked = false;
+	bool several = false, peeking = false;
 	for_each_hot(source, loop)
 	{
 		void *poller = load_relaxed(&source->poller);
-		if (poller == ANY_POLLER || (with_links && poller == this_thread()) || thorough)
-			worked |= source_step(source, false);
+		if (poller != ANY_POLLER && !(with_links && poller == this_thread()) && !thorough)
+			continue;
+		/* A lone connection is quicker to step than to look at first. */
+		bool has_word = load_relaxed(&source->input_word);
+		if (has_word && several && (peeking = peeking || source_try_lock(&loop->input_words)) &&
+		    source_is_idle(source))
+			continue;
+		if (peeking)
+			source_unlock(&loop->input_words);
+		peeking = false;
+		several |= has_word;
+		worked |= source_step(source, false);
 	}
+	if (peeking)
+		source_unlock(&loop->input_words);
 	if (!worked && self->prefetched < self->prefetch_end)
 		prefetch_some(self);
 	return worked;

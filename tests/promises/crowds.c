@@ -3,6 +3,8 @@
 #include "harness.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <sys/socket.h>
 
 constexpr size_t QUEUES = 24;
@@ -85,6 +87,61 @@ Scenario(crowds, any_of_many_senders_is_heard, 0)
 			check_bytes(mine.data + queue * LENGTH_MAX, source + skip, lengths[queue]);
 		}
 	}
+	check_ok(p2prma_context_close(sender));
+}
+
+Scenario(crowds, each_sender_gets_its_credit_back, 0)
+{
+	size_t polls = 0, number = 0;
+	p2prma_op notice = {.action = P2PRMA_PUT, .notice = &number, .notice_length = sizeof(number)};
+
+	gather_crowd(rig);
+	notice.remote = remote;
+	for (number = 0; number < QUEUES; number++) {
+		for (size_t i = 0; i < P2PRMA_INBOX_DEPTH; i++)
+			submit_patiently(queues[number], notice);
+		check_ok(p2prma_flush(queues[number], PATIENCE_MS));
+		check_eq(p2prma_submit(queues[number], &notice, 1), -EAGAIN);
+		check_eq(poll_for_notice(rig->context, &polls), number);
+		for (int64_t deadline = now_ms() + PATIENCE_MS; p2prma_submit(queues[number], &notice, 1) != 1;) {
+			check_le(now_ms(), deadline);
+			check_ok(p2prma_progress(rig->context));
+		}
+		check_ok(p2prma_flush(queues[number], PATIENCE_MS));
+		for (size_t i = 0; i < P2PRMA_INBOX_DEPTH; i++)
+			check_eq(poll_for_notice(rig->context, &polls), number);
+	}
+	check_ok(p2prma_context_close(sender));
+}
+
+static atomic_bool finished;
+
+static void *keep_polling(void *context)
+{
+	while (!finished)
+		check_ok(p2prma_progress(context));
+	return nullptr;
+}
+
+Scenario(crowds, senders_may_leave_while_other_threads_poll, 0)
+{
+	pthread_t pollers[2];
+	size_t polls = 0;
+
+	gather_crowd(rig);
+	for (size_t i = 0; i < COUNT_OF(pollers); i++)
+		check_ok(pthread_create(&pollers[i], nullptr, keep_polling, rig->context));
+	for (size_t round = 0; round < scaled(200); round++) {
+		size_t queue = round % 4;
+
+		announce(queue, nullptr, 0);
+		check_eq(poll_for_notice(rig->context, &polls), queue);
+		check_ok(p2prma_queue_close(queues[(queue + 2) % 4]));
+		queues[(queue + 2) % 4] = queue_open(sender);
+	}
+	finished = true;
+	for (size_t i = 0; i < COUNT_OF(pollers); i++)
+		check_ok(pthread_join(pollers[i], nullptr));
 	check_ok(p2prma_context_close(sender));
 }
 

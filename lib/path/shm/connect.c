@@ -262,6 +262,7 @@ const struct path_ops shm_ops = {
 	.send = shm_send,
 	.publish = shm_publish,
 	.receive = shm_receive,
+	.note_idle = shm_note_idle,
 	.arm = shm_arm,
 	.maintain = shm_maintain,
 };

@@ -64,5 +64,6 @@ bool shm_reserve(struct channel *channel, size_t need);
 void shm_publish(struct channel *channel);
 bool shm_send(struct channel *channel);
 int shm_receive(struct channel *channel, size_t need);
+void shm_note_idle(struct channel *channel);
 void shm_arm(struct channel *channel, unsigned interest);
 void shm_maintain(struct channel *channel, uint64_t now, bool waiting);

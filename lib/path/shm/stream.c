@@ -163,11 +163,8 @@ int shm_receive(struct channel *channel, size_t need)
 		tell_freed(shm, read);
 	if (read == shm->tail) {
 		answer_doorbell(shm);
-		/* Asked for now, the next record crosses between the cores with the tail instead of after it. */
-		if (!shm->echoed) {
-			__builtin_prefetch(inbound_at(shm, read));
-			__builtin_prefetch(inbound_at(shm, read + CACHE_LINE));
-		}
+		if (!shm->echoed)
+			prefetch_record(inbound_at(shm, read));
 		shm->tail = load_acquire(&shm->inbound->tail); /* Pairs with the store in shm_publish. */
 		if (likely(read == shm->tail))
 			return channel->broken ? fault(ECONNRESET, "its process has ended, or closed the connection")
@@ -194,6 +191,15 @@ int shm_receive(struct channel *channel, size_t need)
 	shm->window_end = read + window;
 	channel->more_input = shm->window_end != shm->tail;
 	return 0;
+}
+
+void shm_note_idle(struct channel *channel)
+{
+	struct shm_channel *shm = shm_of(channel);
+	struct source *source = channel->source;
+	store_relaxed(&source->idle_value, shm->tail);
+	store_relaxed(&source->next_input, inbound_at(shm, shm->tail));
+	store_release(&source->input_word, &shm->inbound->tail); /* Pairs with the load in source_is_idle. */
 }
 
 void shm_arm(struct channel *channel, unsigned interest)
