@@ -27,7 +27,7 @@ TESTS = {
     *("put", "get", "put-signal", "fetch-add", "get-busy", "notice", "handoff", "register"),
     *("put-rate", "get-rate", "submit", "notice-rate", "threads", "regions"),
     *("put-bw", "get-bw", "put-tile", "get-tile", "array-add", "array-fetch-add"),
-    *("put-list", "get-list", "put-pieces", "get-pieces", "wait"),
+    *("put-list", "get-list", "put-pieces", "get-pieces", "wait", "many-peers"),
     *LOCAL_TESTS,
     *KIND_TESTS,
     *TASK_TESTS,

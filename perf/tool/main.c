@@ -13,13 +13,13 @@
 constexpr int COUNTERS_MAX = 64;
 
 const struct workload *const workloads[] = {
-	&put_latency,	&get_latency,	&put_signal,  &fetch_add,	&get_from_busy,	  &notice_latency,
-	&wait_latency,	&wake_latency,	&handoff,     &registration,	&pool_allocation, &heap_allocation,
-	&put_rate,	&get_rate,	&submit_rate, &notice_rate,	&thread_rate,	  &region_rate,
-	&put_bandwidth, &get_bandwidth, &put_tile,    &get_tile,	&put_list,	  &get_list,
-	&put_pieces,	&get_pieces,	&array_add,   &array_fetch_add, &put_kind,	  &get_kind,
-	&first_touch,	&first_advised, &kernel_cold, &kernel_advised,	&message_latency, &message_rate,
-	&deliveries,	&offers,	nullptr,
+	&put_latency,	  &get_latency,	  &put_signal,	  &fetch_add,	&get_from_busy,	  &notice_latency,
+	&wait_latency,	  &crowd_latency, &wake_latency,  &handoff,	&registration,	  &pool_allocation,
+	&heap_allocation, &put_rate,	  &get_rate,	  &submit_rate, &notice_rate,	  &thread_rate,
+	&region_rate,	  &put_bandwidth, &get_bandwidth, &put_tile,	&get_tile,	  &put_list,
+	&get_list,	  &put_pieces,	  &get_pieces,	  &array_add,	&array_fetch_add, &put_kind,
+	&get_kind,	  &first_touch,	  &first_advised, &kernel_cold, &kernel_advised,  &message_latency,
+	&message_rate,	  &deliveries,	  &offers,	  nullptr,
 };
 
 struct jobs {

@@ -7,6 +7,7 @@
 
 constexpr int TAKEN_AT_ONCE = 64;
 constexpr int NOTICE_VARIETY = 251;
+constexpr int CROWD_MAX = 256;
 
 /* Returns how many it took, and takes their cookies off the sum. */
 static inline size_t take_completions(uintptr_t *cookie_sum)
@@ -105,6 +106,35 @@ static void bounce_notices(const struct job *job, uint64_t first, uint64_t round
 	}
 }
 
+/* To the receiver, each is a peer. */
+static p2prma_queue *crowd[CROWD_MAX];
+
+static void bounce_among_crowd(const struct job *job, uint64_t first, uint64_t rounds)
+{
+	p2prma_queue *usual = rma_queue;
+
+	for (uint64_t number = first * job->window; number < (first + rounds) * job->window; number++) {
+		rma_queue = crowd[number % job->window];
+		bounce_notices(job, number, 1);
+	}
+	rma_queue = usual;
+}
+
+static void gather_crowd(const struct job *job)
+{
+	for (size_t i = 0; i < job->window; i++) {
+		must(p2prma_queue_open(rma_context, &crowd[i]));
+		must(p2prma_remote_connect(crowd[i], buffers.remote.remote, PATIENCE_MS, nullptr));
+	}
+}
+
+static bool dismiss_crowd(const struct job *job, uint64_t)
+{
+	for (size_t i = 0; i < job->window; i++)
+		must(p2prma_queue_close(crowd[i]));
+	return true;
+}
+
 static void flood(const struct job *job, uint64_t first, uint64_t rounds)
 {
 	for (uint64_t round = first; round < first + rounds; round++) {
@@ -143,6 +173,26 @@ const struct workload wait_latency = {
 	.fit = fit_notices,
 	.run = bounce_notices,
 	.answer = bounce_notices,
+};
+
+static size_t fit_crowd(struct job *job)
+{
+	job->window = smaller(job->window, CROWD_MAX);
+	return fit_notices(job);
+}
+
+const struct workload crowd_latency = {
+	.name = "many-peers",
+	.timed = "notice, by each of a window of connections in turn",
+	.default_sizes = {SMALL_SIZE},
+	.largest_size = P2PRMA_NOTICE_MAX,
+	.default_window = STREAM_WINDOW,
+	.round_trip = true,
+	.fit = fit_crowd,
+	.prepare = gather_crowd,
+	.run = bounce_among_crowd,
+	.answer = bounce_among_crowd,
+	.check = dismiss_crowd,
 };
 
 const struct workload notice_rate = {

@@ -65,7 +65,7 @@ extern const struct workload message_latency, message_rate, deliveries, offers;
 extern const struct workload submit_rate, notice_latency, notice_rate, put_tile, get_tile, array_add, array_fetch_add,
 	thread_rate, region_rate, registration, put_kind, get_kind, first_touch, first_advised, kernel_cold,
 	kernel_advised, put_list, get_list, put_pieces, get_pieces, wait_latency, wake_latency, pool_allocation,
-	heap_allocation;
+	heap_allocation, crowd_latency;
 
 constexpr int KINDS = 4;
 extern const char *const kind_names[KINDS];
