@@ -208,12 +208,15 @@ static void review(struct link *link)
 	bool news = link->failure.status || link_has_room_news(link);
 	bool needs_user = news || link_first_has_finished(link) || (link->in_use && idle) ||
 			  (link->dial_awaited && !link->dialing);
-	if (!needs_user) {
+	bool had_need = load_relaxed(&link->needs_user);
+	if (!needs_user)
 		store_relaxed(&link->needs_user, false);
-	} else if (!load_relaxed(&link->needs_user)) {
+	else if (!had_need)
 		atomic_store(&link->needs_user, true); /* Pairs with the load in the queue's wait. */
+	if (unlikely(link->dormant) && (polled || needs_user))
+		atomic_store(&link->table->dormant_news, true); /* Likewise, and so it comes second. */
+	if (needs_user && !had_need)
 		event_count_wake(&link->table->event);
-	}
 	if (ready_fd_is_open(&link->table->ready))
 		ready_fd_set(&link->table->ready, &link->makes_fd_ready, news || has_completion(link));
 }

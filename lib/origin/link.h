@@ -66,6 +66,7 @@ struct link_table {
 	size_t places;
 	size_t unlocked_places;	  /* The same, or 0 where the kernel denies membarrier. */
 	_Atomic uintptr_t use;	  /* From link_enter to link_leave: a peer's address plus a link_use. */
+	atomic_bool dormant_news; /* A dormant link needs its user. */
 	struct event_count event; /* The user sleeps on this... */
 	struct ready_fd ready;	  /* ...or this. */
 	uint32_t number;	  /* Both for hellos. */
@@ -131,6 +132,8 @@ struct link {
 	struct pending dial_failure; /* For the same. */
 	bool is_busy, has_failed;    /* The user's own: it is in the queue's list of those. */
 	uint64_t batch;		     /* Likewise: the last that it was sent for. */
+	unsigned idle_polls;	     /* Likewise. After a few it is dormant... */
+	bool dormant; /* ...and polls pass it by. It is busy only since nobody has asked for an answer. */
 	TAILQ_ENTRY(link) in_busy;
 	SLIST_ENTRY(link) in_failed;
 

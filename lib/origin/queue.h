@@ -24,7 +24,7 @@ struct p2prma_queue {
 	unsigned cookies; /* Accepted, and not yet polled. */
 	unsigned first_completion, completion_count;
 	struct completion unreported; /* The first failure without a cookie. */
-	TAILQ_HEAD(, link) busy;      /* Those in use, or that want room. */
+	TAILQ_HEAD(, link) busy;      /* Those in use, or that want room. The dormant come last. */
 	SLIST_HEAD(, link) failed;
 
 	atomic_uint wakes; /* WOKEN, and a WAKER for each call of p2prma_wake that is under way. */

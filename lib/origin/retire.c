@@ -7,6 +7,8 @@
 
 #include <stdlib.h>
 
+constexpr unsigned IDLE_POLLS_MAX = 16;
+
 static void take_failure(p2prma_queue *queue, struct link *link)
 {
 	if (queue->unreported.status)
@@ -43,6 +45,11 @@ static void retire_finished(p2prma_queue *queue, struct link *link)
 	}
 }
 
+static bool awaits_room(const struct link *link)
+{
+	return link->wants_room || link->wants_credit || link->has_room_news;
+}
+
 void queue_retire(p2prma_queue *queue, struct link *link)
 {
 	if (link_has_room_news(link)) {
@@ -56,32 +63,52 @@ void queue_retire(p2prma_queue *queue, struct link *link)
 	if (unlikely(link->failure.status))
 		take_failure(queue, link);
 
-	bool in_use = !link_is_idle(link),
-	     busy = in_use || link->wants_room || link->wants_credit || link->has_room_news;
+	bool in_use = !link_is_idle(link), busy = in_use || awaits_room(link);
 	queue->links_in_use += in_use - link->in_use;
 	link->in_use = in_use;
 	if (!in_use)
 		link->untracked = (struct mark){};
-	if (busy && !link->is_busy)
-		TAILQ_INSERT_TAIL(&queue->busy, link, in_busy);
-	else if (!busy && link->is_busy)
+	link->idle_polls = 0;
+	if (busy == link->is_busy && likely(!link->dormant))
+		return;
+	if (link->is_busy)
 		TAILQ_REMOVE(&queue->busy, link, in_busy);
+	if (busy)
+		TAILQ_INSERT_HEAD(&queue->busy, link, in_busy);
 	link->is_busy = busy;
+	link->dormant = false;
+}
+
+/* A program that never flushes leaves every link that it has used busy, and its polls must not slow down for them. */
+static never_inline void try_making_dormant(p2prma_queue *queue, struct link *link)
+{
+	link_lock(link);
+	link->idle_polls = 0;
+	link->dormant = !load_relaxed(&link->source->poller) && !load_relaxed(&link->needs_user) && !awaits_room(link);
+	if (link->dormant) {
+		TAILQ_REMOVE(&queue->busy, link, in_busy);
+		TAILQ_INSERT_TAIL(&queue->busy, link, in_busy);
+	}
+	source_unlock(link->source);
 }
 
 bool queue_advance(p2prma_queue *queue)
 {
-	bool worked = false;
-	for (struct link *link = TAILQ_FIRST(&queue->busy), *next; link; link = next) {
+	atomic_bool *news = &queue->table.dormant_news;
+	bool worked = false, all = unlikely(atomic_load(news)) && atomic_exchange(news, false); /* Pairs with review. */
+	for (struct link *link = TAILQ_FIRST(&queue->busy), *next; link && (!link->dormant || all); link = next) {
 		next = TAILQ_NEXT(link, in_busy);
 		bool step = load_relaxed(&link->source->poller);
-		if (!step && !atomic_load(&link->needs_user)) /* Pairs with the store in review. */
+		if (!step && !atomic_load(&link->needs_user)) { /* Pairs with the store in review. */
+			if (!link->dormant && ++link->idle_polls == IDLE_POLLS_MAX)
+				try_making_dormant(queue, link);
 			continue;
+		}
 		link_lock(link);
 		bool stepped = step && link_step(link);
 		worked |= stepped;
 		if (!stepped && !load_relaxed(&link->needs_user) && load_relaxed(&link->source->hot) &&
-		    link->thread == load_relaxed(&link->source->poller)) {
+		    link->thread == load_relaxed(&link->source->poller) && !link->dormant) {
 			source_unlock(link->source);
 			continue;
 		}
@@ -104,7 +131,7 @@ bool queue_end_room_news(p2prma_queue *queue, const p2prma_op *ops, size_t count
 	queue_advance(queue);
 	bool had_news = queue->has_room_news, left = false;
 	queue->refused = queue->wants_room;
-	for (struct link *link = TAILQ_FIRST(&queue->busy), *next; link; link = next) {
+	for (struct link *link = TAILQ_FIRST(&queue->busy), *next; link && !link->dormant; link = next) {
 		next = TAILQ_NEXT(link, in_busy);
 		bool ends = link->has_room_news && (!ops || goes_to(ops, count, link->peer));
 		if (ends) {
@@ -113,7 +140,7 @@ bool queue_end_room_news(p2prma_queue *queue, const p2prma_op *ops, size_t count
 			queue_retire(queue, link);
 		}
 		left |= link->has_room_news;
-		queue->refused |= link->wants_room || link->wants_credit || link->has_room_news;
+		queue->refused |= awaits_room(link);
 		if (ends)
 			link_unlock(link);
 	}

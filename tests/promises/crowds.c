@@ -114,6 +114,32 @@ Scenario(crowds, each_sender_gets_its_credit_back, 0)
 	check_ok(p2prma_context_close(sender));
 }
 
+/* Nobody asks for an answer to these puts, so polls soon stop visiting their connections. */
+Scenario(crowds, a_late_failure_among_quiet_connections_is_polled, 0)
+{
+	struct target *targets[4];
+	p2prma_completion completion;
+
+	for (size_t i = 0; i < COUNT_OF(targets); i++) {
+		targets[i] = target_open_in(peer_spawn(ASLEEP, nullptr), REGISTERED, 8, READ_WRITE, rig->context);
+		check_ok(p2prma_remote_connect(rig->queue, targets[i]->remote, PATIENCE_MS, nullptr));
+	}
+	for (size_t lost = 0; lost < COUNT_OF(targets); lost++) {
+		check_ok(target_release(targets[lost]));
+		peer_stop(targets[lost]->owner);
+		for (size_t i = lost; i < COUNT_OF(targets); i++)
+			submit_patiently(rig->queue, (p2prma_op){.action = P2PRMA_PUT,
+								 .remote = targets[i]->remote,
+								 .notice = "!",
+								 .notice_length = 1});
+		for (size_t i = 0; i < 100; i++)
+			check_eq(p2prma_queue_poll(rig->queue, &completion, 1, 0), 0);
+		peer_resume(targets[lost]->owner);
+		check_eq(next_completion(rig->queue).status, -ESTALE);
+	}
+	check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
+}
+
 static atomic_bool finished;
 
 static void *keep_polling(void *context)
