@@ -5,21 +5,8 @@
 #include <immintrin.h>
 
 constexpr size_t STREAM_MIN = 4 * KIB; /* Shorter parts of one copy are slower in step than in turn. */
-constexpr size_t VECTOR_MAX = 3 * KIB; /* From here libc's string move is as good. */
-constexpr size_t WRITE_AHEAD = 512;
 constexpr size_t STRING_MOVE_MIN =
 	MIB; /* From here libc gives that up, though it stays quicker, and fills the cache. */
-
-[[gnu::target("avx2")]] static always_inline_ void copy_vector(char *to, const char *from)
-{
-	_mm256_storeu_si256((__m256i_u *)to, _mm256_loadu_si256((const __m256i_u *)from));
-}
-
-[[gnu::target("avx2")]] static always_inline_ void copy_line(char *to, const char *from)
-{
-	copy_vector(to, from);
-	copy_vector(to + 32, from + 32);
-}
 
 /* Intel's processors are late to ask for a destination's lines, where AMD's need no help. Returns how far to help. */
 static size_t write_ahead_end(size_t length)
@@ -27,21 +14,12 @@ static size_t write_ahead_end(size_t length)
 	return unlikely(length > VECTOR_MAX) && __builtin_cpu_is("intel") ? length - WRITE_AHEAD : 0;
 }
 
-/* libc copies some alignments backwards, which defeats the prefetcher over a run of rows or records. */
-[[gnu::target("avx2")]] static void copy_forwards(char *to, const char *from, size_t length)
+with_vectors static void copy_forwards(char *to, const char *from, size_t length)
 {
-	size_t tail = length - 64, at = 32 - (uintptr_t)to % 32;
-	copy_vector(to, from);
-	for (size_t end = write_ahead_end(length); unlikely(at < end); at += 64) {
-		prefetch_for_write(to + at + WRITE_AHEAD);
-		copy_line(to + at, from + at);
-	}
-	for (; at < tail; at += 64)
-		copy_line(to + at, from + at);
-	copy_line(to + tail, from + tail);
+	copy_vectors(to, from, length, write_ahead_end(length));
 }
 
-[[gnu::target("avx2")]] static void copy_in_step(const struct copy_batch *full)
+with_vectors static void copy_in_step(const struct copy_batch *full)
 {
 	const struct copy_batch batch = *full; /* So that it stays in registers. */
 	for (size_t next = 0, ahead_end = write_ahead_end(batch.length); next < batch.length; next += 64) {
@@ -77,13 +55,12 @@ static never_inline void copy_in_streams(char *to, const char *from, size_t leng
 /* String moves are no quicker before Zen 4 and Ice Lake, and on some processors slow unless aligned alike. */
 static bool prefers_vectors(const void *to, const void *from, size_t length)
 {
-	return __builtin_cpu_supports("avx2") &&
-	       (likely(length <= VECTOR_MAX) || ((uintptr_t)to - (uintptr_t)from) % 32 ||
-		!__builtin_cpu_supports("avx512vbmi"));
+	return has_vectors() && (likely(length <= VECTOR_MAX) || ((uintptr_t)to - (uintptr_t)from) % 32 ||
+				 !__builtin_cpu_supports("avx512vbmi"));
 }
 
 /* Only whole lines go past the caches, as one that is partly written so is slow. */
-[[gnu::target("avx2")]] static void copy_uncached(char *to, const char *from, size_t length)
+with_vectors static void copy_uncached(char *to, const char *from, size_t length)
 {
 	size_t at = MIN(-(uintptr_t)to % CACHE_LINE, length);
 	copy_small(to, from, at);
@@ -144,7 +121,7 @@ void copy_many_rows(char *to, size_t to_stride, const char *from, size_t from_st
 void pack_past_caches(char *to, const char *from, size_t stride, size_t width, size_t rows)
 {
 #if defined(__x86_64__)
-	if (__builtin_cpu_supports("avx2")) {
+	if (has_vectors()) {
 		for (size_t row = 0; row < rows; row++) {
 			prefetch_row(from, stride, width, row, rows);
 			copy_uncached(to + row * width, from + row * stride, width);

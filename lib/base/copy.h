@@ -6,6 +6,18 @@
 
 constexpr size_t COPY_INLINE_MAX = 64;
 
+constexpr size_t WRITE_AHEAD = 512;
+constexpr size_t VECTOR_MAX = 3 * KIB; /* From here libc's string move is as good. */
+
+/* For functions that copy whole vectors, and whether they may run. */
+#if defined(__x86_64__)
+#define with_vectors [[gnu::target("avx2")]]
+#define has_vectors() __builtin_cpu_supports("avx2")
+#else
+#define with_vectors
+#define has_vectors() true
+#endif
+
 /* More than COPY_INLINE_MAX bytes. */
 void copy_large(void *to, const void *from, size_t length);
 
@@ -44,6 +56,35 @@ static always_inline_ void copy_small(char *to, const char *from, size_t length)
 	} else if (length) {
 		*to = *from;
 	}
+}
+
+static always_inline_ void copy_vector(char *to, const char *from)
+{
+	typedef char vector [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]];
+	*(vector *)to = *(const vector *)from;
+}
+
+static always_inline_ void copy_line(char *to, const char *from)
+{
+	copy_vector(to, from);
+	copy_vector(to + 32, from + 32);
+}
+
+/*
+ * At least a line, in a function `with_vectors`. libc copies some alignments backwards, which defeats the prefetcher
+ * over a run of rows or records. Up to `write_ahead_end`, it asks for the destination ahead.
+ */
+static always_inline_ void copy_vectors(char *to, const char *from, size_t length, size_t write_ahead_end)
+{
+	size_t tail = length - 64, at = 32 - (uintptr_t)to % 32;
+	copy_vector(to, from);
+	for (; unlikely(at < write_ahead_end); at += 64) {
+		prefetch_for_write(to + at + WRITE_AHEAD);
+		copy_line(to + at, from + at);
+	}
+	for (; at < tail; at += 64)
+		copy_line(to + at, from + at);
+	copy_line(to + tail, from + tail);
 }
 
 static always_inline_ void copy_bytes(void *to, const void *from, size_t length)

@@ -43,10 +43,13 @@ void map_pages_ahead(const char *target, size_t width, size_t rows, size_t strid
 /* For an owner's pages that this process may not have touched yet. */
 static always_inline_ void map_before_put(const struct tile *tile, const char *target)
 {
+	if (tile->action != P2PRMA_PUT || tile_bytes(tile) <= COPY_INLINE_MAX)
+		return;
 	/* A load would delay a small put, so only the one that reaches into the next pages has it. */
-	if (tile->action == P2PRMA_PUT && tile_bytes(tile) > COPY_INLINE_MAX &&
-	    (tile_bytes(tile) >= 8 * KIB || -(uintptr_t)target % FAULT_AROUND < tile->width))
+	if (tile_bytes(tile) >= 8 * KIB)
 		map_pages_ahead(target, tile->width, tile->rows, tile->remote_stride);
+	else if (unlikely(-(uintptr_t)target % FAULT_AROUND < tile->width))
+		(void)*(const volatile char *)(target + tile->width - 1);
 }
 
 static always_inline_ void apply_mapped(const struct tile *tile, char *target)

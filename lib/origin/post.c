@@ -30,8 +30,19 @@ struct post_mode {
 	bool waits;   /* For room. Such a call also copies any amount. */
 };
 
+/*
+ * What one compilation of the steps takes on. The last two make no call, and so save no registers. Each such store
+ * waits behind the copy's, and keeps the next operation from starting on its own cache misses.
+ */
+enum scope { ANY_SIZE, SMALL, MAPPED_MEDIUM };
+
+static always_inline_ bool is_medium(size_t length)
+{
+	return length > COPY_INLINE_MAX && length <= VECTOR_MAX;
+}
+
 static always_inline_ bool run_mapped(p2prma_queue *queue, struct link *link, _Atomic uint64_t *hazard,
-				      const struct operation *operation)
+				      const struct operation *operation, enum scope scope)
 {
 	const p2prma_remote *remote = operation->remote;
 	const struct tile *tile = &operation->tile;
@@ -39,7 +50,13 @@ static always_inline_ bool run_mapped(p2prma_queue *queue, struct link *link, _A
 		hazard_clear(hazard);
 		return false;
 	}
-	apply_mapped(tile, remote->mapped_base + operation->offset);
+	char *target = remote->mapped_base + operation->offset;
+	bool get = tile->action == P2PRMA_GET;
+	map_before_put(tile, target);
+	if (scope == MAPPED_MEDIUM)
+		copy_vectors(get ? tile->local : target, get ? target : tile->local, tile->width, 0);
+	else
+		tile_apply(tile, target);
 	if (operation->signals)
 		slot_signal(remote->slot, operation->signal_add);
 	hazard_clear(hazard);
@@ -81,11 +98,14 @@ static always_inline_ bool continue_burst(struct link *link, const struct operat
 }
 
 /* Posts what needs no lock: see link.h. False: nothing has changed. */
-static always_inline_ bool post_unlocked(p2prma_queue *queue, const struct operation *operation, bool prompt, bool leaf)
+static always_inline_ bool post_unlocked(p2prma_queue *queue, const struct operation *operation, bool prompt,
+					 enum scope scope)
 {
 	const p2prma_remote *remote = operation->remote;
 	struct link_table *table = &queue->table;
 	if (unlikely(operation->tile.gpu) || (operation->cookie && unlikely(queue->cookies == P2PRMA_QUEUE_DEPTH)))
+		return false;
+	if (scope == MAPPED_MEDIUM && !operation->in_reach)
 		return false;
 	bool posted;
 	/* The acquire pairs with the stores in review. */
@@ -94,11 +114,11 @@ static always_inline_ bool post_unlocked(p2prma_queue *queue, const struct opera
 		_Atomic uint64_t *hazard;
 		posted = likely(link) && likely(hazard = load_acquire(&link->maps[operation->signals])) &&
 			 likely(tile_bytes(&operation->tile) <= STEP_BYTES) &&
-			 run_mapped(queue, link, hazard, operation);
+			 run_mapped(queue, link, hazard, operation, scope);
 	} else {
 		struct link *link = link_enter(table, table->unlocked_places, remote, WRITING);
 		posted = likely(link) && likely(load_relaxed(&link->writer) == this_thread()) &&
-			 continue_burst(link, operation, prompt, leaf);
+			 continue_burst(link, operation, prompt, scope == SMALL);
 	}
 	link_leave(table);
 	queue->cookies += posted && operation->cookie;
@@ -263,7 +283,7 @@ static never_inline int post(p2prma_queue *queue, const p2prma_op *op, struct po
 				 : check(queue->owner, op, mode.signals, &operation, true);
 	if (!status && list && run_list_unlocked(queue, &operation, list))
 		list = nullptr;
-	if (status || (!list && post_unlocked(queue, &operation, is_prompt(&operation, mode), false)))
+	if (status || (!list && post_unlocked(queue, &operation, is_prompt(&operation, mode), ANY_SIZE)))
 		return status;
 	struct link *link = link_find(&queue->table, op->remote);
 	status = link ? 0 : fail(ENOMEM, "out of memory");
@@ -285,16 +305,19 @@ static never_inline int post(p2prma_queue *queue, const p2prma_op *op, struct po
 	return status;
 }
 
-/* Its start: all but transfers or, for a `leaf`, all that makes no call. False: go on to post. */
-static always_inline_ bool try_post(p2prma_queue *queue, const p2prma_op *op, struct post_mode mode, bool leaf)
+/* Its start: what is in scope, and no transfer. False: go on to the next scope, and at last to post. */
+static always_inline_ bool try_post(p2prma_queue *queue, const p2prma_op *op, struct post_mode mode, enum scope scope)
 {
 	struct operation operation;
+	if (unlikely(scope == SMALL ? op->count - 1 >= COPY_INLINE_MAX
+				    : scope == MAPPED_MEDIUM && !is_medium(op->count)))
+		return false;
 	if (unlikely(!queue) || unlikely(check(queue->owner, op, mode.signals, &operation, false)))
 		return false;
 	bool prompt = is_prompt(&operation, mode);
-	if (likely(post_unlocked(queue, &operation, prompt, leaf)))
+	if (likely(post_unlocked(queue, &operation, prompt, scope)))
 		return true;
-	if (leaf)
+	if (scope != ANY_SIZE)
 		return false;
 	struct link *link = link_enter(&queue->table, queue->table.unlocked_places, op->remote, LOCKING);
 	bool posted = false;
@@ -326,23 +349,32 @@ static always_inline_ p2prma_op contiguous(unsigned action, p2prma_remote *remot
 			   .signal_add = add};
 }
 
-/* Defines a call twice. Up to COPY_INLINE_MAX bytes it copies with no call, and so has no registers to save. */
+/* Defines a call once for each scope. */
 #define DEFINE_TRANSFER(name, action, pointer)                                                                         \
 	static never_inline int any_##name(p2prma_queue *queue, p2prma_remote *remote, size_t offset, pointer local,   \
 					   size_t length)                                                              \
 	{                                                                                                              \
 		const p2prma_op op = contiguous(action, remote, offset, local, length, 0);                             \
-		if (try_post(queue, &op, PLAIN, false))                                                                \
+		if (try_post(queue, &op, PLAIN, ANY_SIZE))                                                             \
 			return 0;                                                                                      \
 		return post_contiguous(queue, action, remote, offset, local, length, nullptr);                         \
+	}                                                                                                              \
+                                                                                                                       \
+	with_vectors static never_inline int medium_##name(p2prma_queue *queue, p2prma_remote *remote, size_t offset,  \
+							   pointer local, size_t length)                               \
+	{                                                                                                              \
+		const p2prma_op op = contiguous(action, remote, offset, local, length, 0);                             \
+		return try_post(queue, &op, PLAIN, MAPPED_MEDIUM) ? 0                                                  \
+								  : any_##name(queue, remote, offset, local, length);  \
 	}                                                                                                              \
                                                                                                                        \
 	int p2prma_##name(p2prma_queue *queue, p2prma_remote *remote, size_t offset, pointer local, size_t length)     \
 	{                                                                                                              \
 		const p2prma_op op = contiguous(action, remote, offset, local, length, 0);                             \
-		if (likely(length - 1 < COPY_INLINE_MAX) && try_post(queue, &op, PLAIN, true))                         \
+		if (try_post(queue, &op, PLAIN, SMALL))                                                                \
 			return 0;                                                                                      \
-		return any_##name(queue, remote, offset, local, length);                                               \
+		return (is_medium(length) && has_vectors() ? medium_##name : any_##name)(queue, remote, offset, local, \
+											 length);                      \
 	}
 
 static never_inline int post_contiguous(p2prma_queue *queue, unsigned action, p2prma_remote *remote, size_t offset,
@@ -359,7 +391,7 @@ int p2prma_put_signal(p2prma_queue *queue, p2prma_remote *remote, size_t offset,
 		      uint64_t add)
 {
 	const p2prma_op op = contiguous(P2PRMA_PUT, remote, offset, source, length, add);
-	return try_post(queue, &op, SIGNALLING, false)
+	return try_post(queue, &op, SIGNALLING, ANY_SIZE)
 		       ? 0
 		       : post_contiguous(queue, P2PRMA_PUT, remote, offset, source, length, &add);
 }
@@ -388,14 +420,14 @@ static never_inline int any_fetch_add(p2prma_queue *queue, p2prma_remote *remote
 {
 	uint64_t operands[] = {add, 0};
 	const p2prma_op op = on_word(P2PRMA_ADD, remote, offset, operands, previous);
-	return try_post(queue, &op, PLAIN, false) ? 0 : post(queue, (p2prma_op[]){op}, PLAIN);
+	return try_post(queue, &op, PLAIN, ANY_SIZE) ? 0 : post(queue, (p2prma_op[]){op}, PLAIN);
 }
 
 int p2prma_fetch_add(p2prma_queue *queue, p2prma_remote *remote, size_t offset, uint64_t add, uint64_t *previous)
 {
 	uint64_t operands[] = {add, 0};
 	const p2prma_op op = on_word(P2PRMA_ADD, remote, offset, operands, previous);
-	return try_post(queue, &op, PLAIN, true) ? 0 : any_fetch_add(queue, remote, offset, add, previous);
+	return try_post(queue, &op, PLAIN, SMALL) ? 0 : any_fetch_add(queue, remote, offset, add, previous);
 }
 
 int p2prma_compare_swap(p2prma_queue *queue, p2prma_remote *remote, size_t offset, uint64_t expected, uint64_t desired,
@@ -403,7 +435,7 @@ int p2prma_compare_swap(p2prma_queue *queue, p2prma_remote *remote, size_t offse
 {
 	uint64_t operands[] = {desired, expected};
 	const p2prma_op op = on_word(P2PRMA_COMPARE_SWAP, remote, offset, operands, previous);
-	return try_post(queue, &op, PLAIN, false) ? 0 : post(queue, (p2prma_op[]){op}, PLAIN);
+	return try_post(queue, &op, PLAIN, ANY_SIZE) ? 0 : post(queue, (p2prma_op[]){op}, PLAIN);
 }
 
 /* How much of a contiguous descriptor is in use. */
@@ -411,7 +443,7 @@ enum extras { NO_EXTRAS, COOKIE_ONLY, NOTICE_ONLY, ALL_EXTRAS };
 
 /* Copies just the fields in use, so that the compiler knows the others and the action. */
 static always_inline_ bool try_submit_as(p2prma_queue *queue, unsigned action, const p2prma_op *given,
-					 enum extras extras, bool prompt)
+					 enum extras extras, enum scope scope, bool prompt)
 {
 	bool all = extras == ALL_EXTRAS, notices = all || extras == NOTICE_ONLY;
 	p2prma_op op = extras == NOTICE_ONLY ? contiguous(action, given->remote, 0, nullptr, 0, 0)
@@ -422,14 +454,15 @@ static always_inline_ bool try_submit_as(p2prma_queue *queue, unsigned action, c
 	op.local_region = all ? given->local_region : nullptr;
 	op.notice = given->notice;
 	op.notice_length = notices ? given->notice_length : 0;
-	return try_post(queue, &op, (struct post_mode){.prompt = prompt}, !notices);
+	return try_post(queue, &op, (struct post_mode){.prompt = prompt}, scope);
 }
 
-static always_inline_ bool try_submit(p2prma_queue *queue, const p2prma_op *op, enum extras extras, bool prompt)
+static always_inline_ bool try_submit(p2prma_queue *queue, const p2prma_op *op, enum extras extras, enum scope scope,
+				      bool prompt)
 {
 	return likely(op->action == P2PRMA_PUT)
-		       ? try_submit_as(queue, P2PRMA_PUT, op, extras, prompt)
-		       : op->action == P2PRMA_GET && try_submit_as(queue, P2PRMA_GET, op, extras, prompt);
+		       ? try_submit_as(queue, P2PRMA_PUT, op, extras, scope, prompt)
+		       : op->action == P2PRMA_GET && try_submit_as(queue, P2PRMA_GET, op, extras, scope, prompt);
 }
 
 /* 0 for a contiguous operation. */
@@ -453,9 +486,9 @@ static always_inline_ bool is_bare_notice(const p2prma_op *op)
 /* Returns 1, or fails. */
 static never_inline int submit_one(p2prma_queue *queue, const p2prma_op *op, bool prompt)
 {
-	bool posted =
-		!rare_fields(op) && (is_bare_notice(op) ? try_submit_as(queue, P2PRMA_PUT, op, NOTICE_ONLY, prompt)
-							: try_submit(queue, op, ALL_EXTRAS, prompt));
+	bool posted = !rare_fields(op) &&
+		      (is_bare_notice(op) ? try_submit_as(queue, P2PRMA_PUT, op, NOTICE_ONLY, ANY_SIZE, prompt)
+					  : try_submit(queue, op, ALL_EXTRAS, ANY_SIZE, prompt));
 	return posted ? 1 : post(queue, op, (struct post_mode){.prompt = prompt}) ?: 1;
 }
 
@@ -498,11 +531,16 @@ static never_inline int submit(p2prma_queue *queue, const p2prma_op *ops, size_t
 	return status;
 }
 
+with_vectors static never_inline int submit_medium(p2prma_queue *queue, const p2prma_op *op)
+{
+	return try_submit(queue, op, COOKIE_ONLY, MAPPED_MEDIUM, true) ? 1 : submit_one(queue, op, true);
+}
+
 static always_inline_ int submit_small(p2prma_queue *queue, const p2prma_op *op, enum extras extras)
 {
-	return likely(op->count - 1 < COPY_INLINE_MAX) && try_submit(queue, op, extras, true)
-		       ? 1
-		       : submit_one(queue, op, true);
+	if (likely(try_submit(queue, op, extras, SMALL, true)))
+		return 1;
+	return is_medium(op->count) && has_vectors() ? submit_medium(queue, op) : submit_one(queue, op, true);
 }
 
 /* Apart, as it has registers to save. */
