@@ -12,13 +12,15 @@ cuda_dep = declare_dependency(
   dependencies: cc.has_function('dlopen') ? [] : cc.find_library('dl'),
 )
 
+origin_sources = '''attach burst calls check connection dial direct failure gpu_mapping issue list map peer post queue
+  reply retire submit wake'''
 verbs_sources = '''accept buffer call cell choose connect connection device group move open pin question queue_pair
   resume stream window work'''
 folders = {
   'base': 'address copy counters descriptor error handle interfaces options tile wire',
   'gpu': cuda_found ? 'cuda gpu' : 'absent gpu',
   'memory': 'chunk heap intervals pages share slots store view',
-  'origin': 'attach burst check connection dial direct failure gpu_mapping issue list map peer post queue reply retire wake',
+  'origin': origin_sources,
   'owner': 'execute inbox kinds memory overlap owner region session',
   'path': 'listener network path',
   'path/shm': 'connect stream trial',
