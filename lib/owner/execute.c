@@ -471,7 +471,7 @@ static never_inline int serve(struct session *session)
 	ssize_t budget = STEP_BYTES;
 	int status = 0;
 	bool was_blocked = session->blocked;
-	session->blocked = false;
+	session->blocked = session->idle = false;
 	/* It answers what has arrived before it looks for more. */
 	for (bool more = !session->closing || session_is_streaming_out(session); more;) {
 		status = unlikely(session->stream.running) ? continue_stream(session)
@@ -502,7 +502,10 @@ int session_serve(struct session *session)
 		return serve(session);
 	struct channel *channel = session->channel;
 	int status = channel_gather(channel, sizeof(struct request));
-	if (status == -EAGAIN && channel->ops->note_idle)
+	if (status != -EAGAIN)
+		return status ?: serve(session);
+	if (!session->idle && channel->ops->note_idle)
 		channel->ops->note_idle(channel);
-	return status == -EAGAIN ? false : status ?: serve(session);
+	session->idle = true;
+	return false;
 }

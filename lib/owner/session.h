@@ -20,6 +20,7 @@ struct session {
 	uint64_t next, told, asked;
 	bool blocked; /* It needs room for replies. */
 	bool closing; /* It takes no new request. */
+	bool idle;    /* It has looked for input, and served none since. */
 	bool last_failed;
 
 	/* Signals are cancelled while the origin has yet to report a failure to its user. */
