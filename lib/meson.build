@@ -24,9 +24,9 @@ folders = {
   'owner': 'execute inbox kinds memory overlap owner region session',
   'path': 'listener network path',
   'path/shm': 'connect stream trial',
-  'path/tcp': 'connect readiness stream',
+  'path/tcp': 'connect stream',
   'path/verbs': verbs_found ? verbs_sources : 'absent',
-  'progress': 'event loop service wait',
+  'progress': 'event loop readiness service wait',
 }
 sources = files('context.c')
 foreach folder, names : folders

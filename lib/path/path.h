@@ -9,8 +9,8 @@
 #include "base/counters.h"
 #include "base/interfaces.h"
 #include "base/wire.h"
-#include "path/tcp/readiness.h"
 #include "progress/loop.h"
+#include "progress/readiness.h"
 
 #include <sys/types.h>
 

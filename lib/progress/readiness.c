@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-3-Clause */
-#include "path/tcp/readiness.h"
+#include "progress/readiness.h"
 
 #include "base/descriptor.h"
 #include "base/error.h"
