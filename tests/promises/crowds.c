@@ -136,8 +136,8 @@ Scenario(crowds, a_late_failure_among_quiet_connections_is_polled, 0)
 			check_eq(p2prma_queue_poll(rig->queue, &completion, 1, 0), 0);
 		peer_resume(targets[lost]->owner);
 		check_eq(next_completion(rig->queue).status, -ESTALE);
+		check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
 	}
-	check_ok(p2prma_flush(rig->queue, PATIENCE_MS));
 }
 
 static atomic_bool finished;
