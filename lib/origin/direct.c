@@ -199,12 +199,14 @@ int direct_run(_Atomic uint64_t *hazard, p2prma_remote *remote, size_t offset, c
 		for (unsigned rights = 1; rights <= RIGHTS_MASK; rights++) /* Pairs with the load in check_target. */
 			store_release(&remote->reach[rights], rights & ~remote->flags ? 0 : remote->mapped_length);
 	}
-	if (unlikely(piece->gpu))
+	if (unlikely(piece->gpu)) {
 		status = gpu_apply(piece, base + offset);
-	else if (piece->width && base)
-		apply_mapped(piece, base + offset);
-	else if (piece->width && !move_tile(remote, offset, piece))
+	} else if (piece->width && base) {
+		map_before_put(piece, base + offset);
+		tile_apply(piece, base + offset);
+	} else if (piece->width && !move_tile(remote, offset, piece)) {
 		status = -EAGAIN;
+	}
 	status = confirm_life(remote, status);
 	if (!status && signal_add)
 		slot_signal(remote->slot, signal_add);

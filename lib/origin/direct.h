@@ -52,12 +52,6 @@ static always_inline_ void map_before_put(const struct tile *tile, const char *t
 		(void)*(const volatile char *)(target + tile->width - 1);
 }
 
-static always_inline_ void apply_mapped(const struct tile *tile, char *target)
-{
-	map_before_put(tile, target);
-	tile_apply(tile, target);
-}
-
 /* Whether the operation lies in the first `length` mapped bytes of its remote. */
 static always_inline_ bool is_mapped(const struct operation *operation, size_t length)
 {

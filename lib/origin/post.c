@@ -27,7 +27,7 @@ static bool grow_pending(struct link *link)
 /* Returns 0, or a fault. With `wants_news`, the queue's descriptor will tell when -EAGAIN has passed. */
 static int make_room(p2prma_queue *queue, struct link *link, const struct operation *operation, bool wants_news)
 {
-	if (operation->cookie && queue->cookies == P2PRMA_QUEUE_DEPTH) {
+	if (is_too_full_for(queue, operation)) {
 		queue->wants_room = true;
 		return fault(EAGAIN, "the queue is full; poll its completions");
 	}

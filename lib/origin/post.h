@@ -24,8 +24,8 @@ struct post_mode {
 };
 
 /*
- * What one compilation of the steps takes on. The last two make no call, and so save no registers. Each such store
- * waits behind the copy's, and keeps the next operation from starting on its own cache misses.
+ * What one compilation of the steps takes on. The last two make no call, and so save no registers. Saves are
+ * stores, which queue behind the last copy's and keep this operation from starting on its own cache misses.
  */
 enum scope { ANY_SIZE, SMALL, MAPPED_MEDIUM };
 
@@ -70,11 +70,22 @@ static always_inline_ bool lacks_credit(const struct link *link, const struct op
 	return operation->notice_length && unlikely(link->credits < notice_credits(operation->notice_length));
 }
 
-static always_inline_ bool continue_burst(struct link *link, const struct operation *operation, bool prompt, bool leaf)
+static always_inline_ bool is_too_full_for(const p2prma_queue *queue, const struct operation *operation)
+{
+	return operation->cookie && unlikely(queue->cookies == P2PRMA_QUEUE_DEPTH);
+}
+
+static always_inline_ bool has_room_for(const struct link *link, const struct operation *operation)
+{
+	return !lacks_credit(link, operation) &&
+	       !(needs_entry(operation) && unlikely(link->appended - link->retired >= link->capacity));
+}
+
+static always_inline_ bool continue_burst(struct link *link, const struct operation *operation, bool prompt,
+					  enum scope scope)
 {
 	const struct tile *tile = &operation->tile;
-	if ((prompt && unlikely(!link->holds)) || lacks_credit(link, operation) ||
-	    (needs_entry(operation) && unlikely(link->appended - link->retired >= link->capacity)))
+	if ((prompt && unlikely(!link->holds)) || !has_room_for(link, operation))
 		return false;
 	const struct target *target = &operation->remote->target;
 	if (link->channel->small_write_key == target->key && tile->action == P2PRMA_PUT && tile->rows == 1 &&
@@ -84,7 +95,7 @@ static always_inline_ bool continue_burst(struct link *link, const struct operat
 	}
 	if (unlikely(operation->remote->flags & link->rerouted_flags) && !rides_with_notice(link, operation))
 		return false;
-	if (leaf)
+	if (scope == SMALL)
 		return likely(link->key == target->key) && likely(link->slot == target->slot) &&
 		       emit_record(link, operation, 0, false);
 	return is_one_record(link, operation) && emit_record(link, operation, link_flags(link, target), false);
@@ -96,7 +107,7 @@ static always_inline_ bool post_unlocked(p2prma_queue *queue, const struct opera
 {
 	const p2prma_remote *remote = operation->remote;
 	struct link_table *table = &queue->table;
-	if (unlikely(operation->tile.gpu) || (operation->cookie && unlikely(queue->cookies == P2PRMA_QUEUE_DEPTH)))
+	if (unlikely(operation->tile.gpu) || is_too_full_for(queue, operation))
 		return false;
 	if (scope == MAPPED_MEDIUM && !operation->in_reach)
 		return false;
@@ -111,19 +122,11 @@ static always_inline_ bool post_unlocked(p2prma_queue *queue, const struct opera
 	} else {
 		struct link *link = link_enter(table, table->unlocked_places, remote, WRITING);
 		posted = likely(link) && likely(load_relaxed(&link->writer) == this_thread()) &&
-			 continue_burst(link, operation, prompt, scope == SMALL);
+			 continue_burst(link, operation, prompt, scope);
 	}
 	link_leave(table);
 	queue->cookies += posted && operation->cookie;
 	return posted;
-}
-
-static always_inline_ bool has_room_for(const p2prma_queue *queue, const struct link *link,
-					const struct operation *operation)
-{
-	return !(operation->cookie && unlikely(queue->cookies == P2PRMA_QUEUE_DEPTH)) &&
-	       !lacks_credit(link, operation) &&
-	       !(needs_entry(operation) && unlikely(link->appended - link->retired >= link->capacity));
 }
 
 /* Copies or moves in one step, and leaves to a request only a notice, or a signal that must not overtake one. */
@@ -136,7 +139,7 @@ static always_inline_ bool post_at_once(p2prma_queue *queue, struct link *link, 
 		return false;
 	burst_begin_post(link);
 	if (unlikely(!STAILQ_EMPTY(&link->backlog) || link->failures != link->failures_reported || link->report_due) ||
-	    !has_room_for(queue, link, operation))
+	    is_too_full_for(queue, operation) || !has_room_for(link, operation))
 		return false;
 	enum route route = route_choose(link, operation);
 	if (route < ROUTE_SERVED) /* A copy, so that the caller's stays in registers. */
